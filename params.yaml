@@ -1,0 +1,201 @@
+# Every setting and its default. Layers, the later winning: the preset's recipe for the kind of data
+# (at the end of this file), the values here, the row, then `--set KEY=VALUE`. A null means the recipe's value.
+
+# What `dvc repro` runs: every row, on every task, with every seed.
+grid:
+  tasks:  # a source or target is a named domain, a folder or a list file; `target_test` is optional
+    - {name: mnist5k-optdigits, source: mnist5k, target: optdigits}
+  seeds: [0]
+  teachers: [mdd]  # those that the rows name; each is trained once, and shared
+  rows:
+    - {name: undefended, teacher: mdd, student: undefended}
+    - {name: srouda, teacher: mdd, student: srouda}
+    # - {name: no-meta, teacher: mdd, student: no-meta}
+    # - {name: no-rma, teacher: no-rma, student: srouda}
+    # - {name: no-pretraining, teacher: untrained, student: srouda}
+
+folders: {}  # where tasks name paths: the folders that DVC watches, such as {mine: photos}
+dial: {}  # domain generalisation runs, each with its flags, such as {erm: {te_d: [0], trainer: dial}}
+
+preset: fast  # fast, the best recipe we know, or paper
+eps: 8/255  # the L∞ budget of training, in pixel values of [0, 1]
+effort: 1  # multiplies the recipe's steps
+precision: auto  # auto (bf16 where the hardware has it), bf16 or fp32
+
+data:
+  kind: null  # digits, thumbnails or photos; null tells from the images
+  size: null  # images are resized to this side, and attacked at it
+  protocol: inductive  # transductive trains on the whole target, without labels, and tests on all of it
+
+model:  # the student
+  backbone: null  # convnet, dtn, lenet, resnet18, resnet50, wide_resnet50_2, dinov2 or any timm name
+  resolution: null  # the model averages its input down to this side
+  weights: pretrained  # pretrained (where the backbone has such), none or a file
+
+pretrain:  # the teacher
+  method: mdd  # mdd, dan, dann, jan, cdan or erm
+  backbone: null  # `same` is the student's
+  weights: pretrained  # of a backbone of its own
+  frozen: null  # compute the backbone's features once, and train the head alone
+  bottleneck: null  # width of the layer before the classes; 0 for none
+  steps: null
+  batch: null  # from each domain
+  optimiser: null  # adamw, adam or sgd (Nesterov)
+  lr: null
+  backbone_lr: null  # the backbone's share of lr
+  weight_decay: null
+  schedule: null  # one-cycle, inverse or constant
+  alignment: null  # multiplies the method's published weight
+  rma: 0.25  # share of patches that random masked augmentation blacks out
+  rma_patch: null  # their side, in pixels
+  consistency: null  # weight of the teacher's own labels on masked images
+  confidence: 0.95  # what such a label needs to count
+  neighbours: null  # spread those labels over this many nearest images; needs `frozen`
+  augment:  # the most of each change
+    rotate: null  # degrees
+    zoom: null  # logarithm of the factor
+    stretch: null  # the same, for the width alone
+    shear: null
+    shift: null  # share of half the side
+    warp: null  # spread of a smooth distortion
+    stroke: null  # thickness, blur and contrast of grey images
+    colour: null  # brightness, contrast and saturation
+    flip: null
+
+self_train:  # the student
+  method: srouda  # srouda, uda, source-at, at-uda, uda-at, rfa, dial, artuda, dart or tarot
+  steps: null
+  batch: null
+  source_batch: 16  # source images for a meta step
+  optimiser: null
+  lr: null
+  backbone_lr: null
+  weight_decay: null
+  schedule: null
+  attack_steps: null  # of the training attack; raised during the run if the model learns to beat it alone
+  random_start: null
+  eps_warmup: null  # share of the steps over which eps rises from 0
+  soft_labels: null
+  distil: null  # weight of the pull towards a frozen teacher's features
+  meta: null  # exact, scalar or none
+  meta_every: null  # steps
+  meta_weight: null
+  anchor: null  # hold the teacher to its first predictions
+  teacher_lr: null
+  robust_weights: null  # a file for rfa and tarot; null trains one with source-at
+  options: {}  # the loss weights of a method, such as {alpha: 0.2} for tarot
+  snapshots: 4  # kept for the curves in the report
+  augment: {rotate: null, zoom: null, stretch: null, shear: null, shift: null, warp: null, stroke: null, colour: null, flip: null}
+
+evaluate:
+  attacks: [pgd20]  # fgsm, pgd10, pgd20 or any pgdN, cw, autoattack
+  eps: null  # null is the training budget
+  step: 0.25  # of PGD and CW, as a share of eps
+  restarts: 1
+  limit: null  # evaluate a seeded sample of this many images
+  domain: target  # or source, for its held-out images
+  sample: null  # images for the checks and the curves
+
+# What rows choose from. A teacher may change `pretrain` and `model`; a student `self_train`, `model`, `eps` and `evaluate`.
+teachers:
+  mdd: {}
+  no-rma: {pretrain: {rma: 0}}
+  untrained: {pretrain: {steps: 0}}
+  erm: {pretrain: {method: erm}}
+  dan: {pretrain: {method: dan}}
+  dann: {pretrain: {method: dann}}
+  jan: {pretrain: {method: jan}}
+  cdan: {pretrain: {method: cdan}}
+
+students:
+  srouda: {}
+  undefended: {self_train: {method: uda}}
+  no-meta: {self_train: {meta: none}}
+  scalar-meta: {self_train: {meta: scalar}}
+  source-at: {self_train: {method: source-at}}
+  at-uda: {self_train: {method: at-uda}}
+  uda-at: {self_train: {method: uda-at}}
+  rfa: {self_train: {method: rfa}}
+  dial: {self_train: {method: dial}}
+  artuda: {self_train: {method: artuda}}
+  dart: {self_train: {method: dart}}
+  tarot: {self_train: {method: tarot}}
+
+# For each preset: `all`, then the kind of data. dvc.yaml names these sections, so a new preset needs the same ones.
+recipes:
+  fast:
+    all:
+      eps: 8/255
+      pretrain: {optimiser: adamw, backbone_lr: 1, weight_decay: 0.05, schedule: one-cycle, batch: 64, consistency: 1}
+      self_train:
+        optimiser: adamw
+        weight_decay: 0.05
+        schedule: one-cycle
+        attack_steps: 1
+        random_start: true
+        eps_warmup: 0.2
+        soft_labels: true
+        meta: exact
+        meta_every: 20
+        meta_weight: 0.1
+        anchor: true
+        teacher_lr: 1e-4
+    digits:
+      data: {size: 32}
+      model: {backbone: convnet, resolution: 32}
+      pretrain:
+        {backbone: same, frozen: false, bottleneck: 0, steps: 3000, lr: 5e-3, alignment: 1, rma_patch: 2, neighbours: 0,
+         augment: {rotate: 17, zoom: 0.35, stretch: 0.5, shear: 0.3, shift: 0.12, warp: 0.06, stroke: 1, colour: 0, flip: false}}
+      self_train:
+        {steps: 2000, batch: 64, lr: 3e-3, backbone_lr: 1, distil: 0,
+         augment: {rotate: 10, zoom: 0.1, stretch: 0.1, shear: 0.15, shift: 0.08, warp: 0.04, stroke: 0, colour: 0, flip: false}}
+      evaluate: {sample: 256}
+    thumbnails:
+      data: {size: 32}
+      model: {backbone: convnet, resolution: 32}
+      pretrain:
+        {backbone: same, frozen: false, bottleneck: 0, steps: 6000, lr: 5e-3, alignment: 1, rma_patch: 2, neighbours: 0,
+         augment: {rotate: 10, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.2, warp: 0, stroke: 0, colour: 0.3, flip: true}}
+      self_train:
+        {steps: 6000, batch: 64, lr: 3e-3, backbone_lr: 1, distil: 0,
+         augment: {rotate: 5, zoom: 0.1, stretch: 0, shear: 0, shift: 0.2, warp: 0, stroke: 0, colour: 0, flip: true}}
+      evaluate: {sample: 256}
+    photos:
+      data: {size: 224}
+      model: {backbone: resnet18, resolution: 112}
+      pretrain:
+        {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 2e-3, alignment: 0.2, rma_patch: 28, neighbours: 10,
+         augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
+      self_train:
+        {steps: 2000, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5,
+         augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
+      evaluate: {sample: 48}
+  paper:
+    all:
+      eps: 8/255
+      pretrain:
+        {backbone: same, frozen: false, steps: 20000, batch: 32, optimiser: sgd, lr: 0.004, weight_decay: 5e-4,
+         schedule: inverse, alignment: 1, rma_patch: 2, consistency: 0, neighbours: 0,
+         augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
+      self_train:
+        {steps: 20000, batch: 128, optimiser: adam, lr: 0.0015, backbone_lr: 1, weight_decay: 0, schedule: constant,
+         attack_steps: 10, random_start: false, eps_warmup: 0, soft_labels: false, distil: 0,
+         meta: scalar, meta_every: 1, meta_weight: 1, anchor: false, teacher_lr: 0.001,
+         augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
+      evaluate: {sample: 256}
+    digits:
+      data: {size: 32}
+      model: {backbone: dtn, resolution: 32}
+      pretrain: {bottleneck: 0, backbone_lr: 1, augment: {flip: false}}
+      self_train: {augment: {flip: false}}
+    thumbnails:
+      data: {size: 32}
+      model: {backbone: wide_resnet50_2, resolution: 32}
+      pretrain: {bottleneck: 1024, backbone_lr: 0.1}
+      self_train: {}
+    photos:
+      data: {size: 224}
+      model: {backbone: resnet50, resolution: 224}
+      pretrain: {bottleneck: 1024, backbone_lr: 0.1}
+      self_train: {}
+      evaluate: {sample: 48}

@@ -1,0 +1,98 @@
+"""The one attack loop: signed gradient ascent, projected onto the ε-ball and [0, 1]."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..hardware import chunk_size
+
+Logits = Callable[[Tensor], Tensor]
+# From logits and the matching rows of the targets to a loss for each image.
+Objective = Callable[[Tensor, Tensor], Tensor]
+# From candidate images and their targets to which of them need no more steps.
+Settled = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ascent:
+    eps: float
+    steps: int
+    step_size: float
+    start: Literal["clean", "uniform", "gaussian"]
+    noise: float = 0.001  # the spread of a gaussian start
+
+
+def _rivals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return logits.scatter(1, labels[:, None], -torch.inf), logits.gather(1, labels[:, None]).squeeze(1)
+
+
+def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy is softplus of this, so their gradients have the same signs; this one never saturates."""
+    others, own = _rivals(logits, labels)
+    return others.logsumexp(1) - own
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """Carlini and Wagner's loss: how far the best other class leads."""
+    others, own = _rivals(logits, labels)
+    return others.amax(1) - own
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Against class probabilities. Its gradient is also that of KL(targets ‖ prediction)."""
+    return F.cross_entropy(logits, targets, reduction="none")
+
+
+def input_gradient(model: Logits, objective: Objective, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient, zero where the model passes none, and the logits."""
+    with torch.enable_grad():
+        leaf = images.detach().requires_grad_()
+        logits = model(leaf.clone())  # a model may work in place on its input
+        loss = objective(logits, targets).sum()
+        if not loss.requires_grad:
+            return torch.zeros_like(images), logits
+        (gradient,) = torch.autograd.grad(loss, leaf, materialize_grads=True)
+    return gradient, logits.detach()
+
+
+def ascend(
+    model: Logits, objective: Objective, images: Tensor, targets: Tensor, ascent: Ascent, settled: Settled | None = None
+) -> Tensor:
+    """With `settled`, targets are labels, and an image stops once the model errs on it and `settled` agrees."""
+    low, high = (images - ascent.eps).clamp_(min=0), (images + ascent.eps).clamp_(max=1)
+    current = images.clone()
+    if ascent.start == "uniform":
+        current.add_(torch.empty_like(images).uniform_(-ascent.eps, ascent.eps))
+    elif ascent.start == "gaussian":
+        current.add_(torch.randn_like(images), alpha=ascent.noise)
+    current.clamp_(low, high)
+
+    result, rows, size = current, None, chunk_size(images)
+    for _ in range(ascent.steps):
+        done = []
+        for chunk, target, floor, ceiling in zip(
+            *(part.split(size) for part in (current, targets, low, high)), strict=True
+        ):
+            gradient, logits = input_gradient(model, objective, chunk, target)
+            if settled:
+                fooled = logits.argmax(1) != target
+                if fooled.any():
+                    fooled[fooled.clone()] = settled(chunk[fooled], target[fooled])
+                    gradient[fooled] = 0
+                done.append(fooled)
+            chunk.add_(gradient.sign(), alpha=ascent.step_size).clamp_(floor, ceiling)
+        if done and (finished := torch.cat(done)).any():
+            if rows is None:
+                rows = torch.arange(len(images), device=images.device)
+            else:
+                result[rows[finished]] = current[finished]
+            current, targets, low, high, rows = (part[~finished] for part in (current, targets, low, high, rows))
+            if not len(rows):
+                break
+    if rows is not None:
+        result[rows] = current
+    return result

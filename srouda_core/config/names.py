@@ -1,0 +1,63 @@
+"""The names that settings may use. Known without importing torch, so that a mistake is refused at once."""
+
+import re
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, suggestion
+from ..files import CORE
+
+COLOURED_DIGITS = tuple(f"mnistcolor{index}" for index in range(10))
+DOMAINS = ("mnist5k", "optdigits", "mnist", "usps", "svhn", "cifar10", "stl10", "amazon", "webcam", "dslr")
+OWN_BACKBONES = ("convnet", "dtn", "lenet", "conv_bn_pool_2")
+MAX_ATTACK_STEPS = 10_000
+
+
+def is_named(domain: str) -> bool:
+    return domain in DOMAINS + COLOURED_DIGITS
+
+
+def check_domain(domain: str, key: str) -> None:
+    if not is_named(domain) and not (domain and Path(domain).expanduser().exists()):
+        raise UserError(
+            f"{key}: '{domain}' is neither a known domain nor a path that exists. {suggestion(domain, DOMAINS)}"
+        )
+
+
+def method_names(table: str) -> list[str]:
+    """The keys of a table in methods/table.py, which imports nothing until a method is asked for."""
+    from runpy import run_path
+
+    return list(run_path(str(CORE / "methods" / "table.py"))[table])
+
+
+def check_attack(name: str) -> str:
+    pgd = re.fullmatch(r"pgd([1-9][0-9]*)", name)
+    if pgd and int(pgd[1]) > MAX_ATTACK_STEPS:
+        raise UserError(f"'{name}' takes more than the limit of {MAX_ATTACK_STEPS:,} steps. Ask for fewer.")
+    if not pgd and name not in ("fgsm", "cw", "autoattack"):
+        raise UserError(
+            f"'{name}' is not an attack. {suggestion(name, ['fgsm', 'pgd10', 'pgd20', 'cw', 'autoattack'])}"
+        )
+    return name
+
+
+def parse_eps(value: Any) -> float:
+    """A budget in pixel values of [0, 1], from a number or a fraction such as 8/255."""
+    numerator, _, denominator = str(value).partition("/")
+    try:
+        eps = float(numerator) / float(denominator or 1)
+    except (ValueError, ZeroDivisionError):
+        raise UserError(
+            f"'{value}' is not a number. Write a fraction such as 8/255, or a decimal such as 0.03."
+        ) from None
+    if not 0 <= eps <= 1:
+        hint = f"for {eps:g} grey levels write {eps:g}/255" if 1 < eps <= 255 else "write, for example, 8/255"
+        raise UserError(f"{value} is outside [0, 1], the range of a pixel; {hint}.")
+    return eps
+
+
+def show_eps(eps: float) -> str:
+    levels = Fraction(eps * 255).limit_denominator(2)
+    return f"{float(levels):g}/255" if eps and abs(levels - eps * 255) < 1e-6 and eps != 0.3 else f"{eps:.4g}"

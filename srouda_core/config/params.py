@@ -1,0 +1,206 @@
+"""Reads params files and layers them into settings."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, reduce
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from ..errors import UserError, suggestion
+from ..files import CORE
+from .names import check_domain, is_named
+from .schema import KINDS, Grid, Kind, Row, Settings
+
+Tree = dict[str, Any]
+Schema = TypeVar("Schema", bound=BaseModel)
+
+MAX_PARAMS_BYTES = 1 << 20
+MAX_PARAMS_VALUES = 200_000
+SETTING_KEYS = tuple(key for key in Settings.model_fields if key != "seed")
+# What each kind of variant may change: DVC would miss any other change, or apply it to the wrong stage.
+VARIANT_KEYS = {"teachers": ("pretrain", "model"), "students": ("self_train", "model", "eps", "evaluate")}
+
+
+def parse_yaml(content: bytes | str, origin: str) -> Any:
+    try:
+        tree = YAML(typ="safe", pure=True).load(content)
+    except (YAMLError, RecursionError) as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from None
+    pending, seen = [tree], 0
+    while pending:  # aliases can make a small file huge, or endless
+        value, seen = pending.pop(), seen + 1
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+        if seen > MAX_PARAMS_VALUES:
+            raise UserError(
+                f"{origin} expands to more than the limit of {MAX_PARAMS_VALUES:,} values. Use fewer aliases."
+            )
+    return tree
+
+
+def read_params(path: Path) -> Tree:
+    if not path.is_file():
+        raise UserError(f"--params: {path} is not a file.")
+    if path.stat().st_size > MAX_PARAMS_BYTES:
+        raise UserError(f"{path} is larger than the limit of 1 MB for a params file. Is it the right file?")
+    return _mapping(parse_yaml(path.read_bytes(), str(path)), str(path))
+
+
+def shipped_path() -> Path:
+    in_wheel = CORE / "params.yaml"
+    return in_wheel if in_wheel.exists() else CORE.parent / "params.yaml"
+
+
+@cache
+def shipped() -> Tree:
+    return read_params(shipped_path())
+
+
+def _mapping(value: Any, key: str) -> Tree:
+    if not isinstance(value, dict | None):
+        raise UserError(f"{key} must hold `key: value` lines, not {value!r}.")
+    return value or {}
+
+
+def merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> Tree:
+    """The layer wins, except where it is null."""
+    merged = dict(base)
+    for key, value in layer.items():
+        if isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = merge(merged[key], value)
+        elif value is not None or key not in merged:
+            merged[key] = value
+    return merged
+
+
+def nested(dotted: str, value: Any) -> Tree:
+    first, _, rest = dotted.partition(".")
+    return {first: nested(rest, value) if rest else value}
+
+
+def parse_overrides(assignments: Iterable[str]) -> Tree:
+    overrides: Tree = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set {assignment}: write KEY=VALUE, such as self_train.steps=500.")
+        overrides = merge(overrides, nested(key.strip(), parse_yaml(text, f"--set {assignment}")))
+    return overrides
+
+
+def validate(schema: type[Schema], tree: Any, prefix: str = "") -> Schema:
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as invalid:
+        raise UserError("\n".join(prefix + _explain(schema, error) for error in invalid.errors())) from None
+
+
+def _explain(schema: Any, error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] in ("extra_forbidden", "invalid_key"):
+        for part in error["loc"][:-1]:
+            schema = schema.__args__[0] if isinstance(part, int) else schema.model_fields[part].annotation
+        return f"{key}: unknown key. {suggestion(str(error['loc'][-1]), schema.model_fields)}"
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}"
+    if error["type"] == "missing":
+        return f"{key}: missing. Add it."
+    return f"{key}: {error['msg']}, not {error['input']!r}."
+
+
+def _only_known(keys: Iterable[Any], known: Iterable[str], prefix: str = "") -> None:
+    for key in keys:
+        if key not in known:
+            raise UserError(f"{prefix}{key}: unknown key. {suggestion(str(key), known)}")
+
+
+@dataclass(frozen=True)
+class Params:
+    """The user's values over the shipped ones, and the overrides that win over a row."""
+
+    tree: Tree
+    overrides: Tree
+
+    @classmethod
+    def load(cls, path: Path | None = None, overrides: Tree | None = None) -> "Params":
+        """Every setting is checked here, before any work. Without `path`, reads ./params.yaml if there is one."""
+        local = Path("params.yaml")
+        if path is None and local.is_file() and not local.samefile(shipped_path()):
+            path = local
+        user = read_params(path) if path else {}
+        _only_known(user, shipped(), f"{path}: ")
+        params = cls(merge(shipped(), user), overrides or {})
+        params._check_variants()
+        for kind in KINDS:
+            params.settings(kind)
+        return params
+
+    def _check_variants(self) -> None:
+        for group, allowed in VARIANT_KEYS.items():
+            for name, variant in _mapping(self.tree[group], group).items():
+                _only_known(_mapping(variant, f"{group}.{name}"), allowed, f"{group}.{name}.")
+
+    def _layer(self, group: str, name: Any, key: str) -> Tree:
+        known = _mapping(self.tree[group], group)
+        if not isinstance(name, str) or name not in known:
+            raise UserError(f"{key}: '{name}' is not under `{group}`. {suggestion(str(name), map(str, known))}")
+        return _mapping(known[name], f"{group}.{name}")
+
+    def settings(self, kind: Kind, teacher: str | None = None, student: str | None = None) -> Settings:
+        """The recipe, then the user's values, the row and the overrides."""
+        layers = [{key: self.tree[key] for key in SETTING_KEYS}, {"seed": 0}]
+        layers += [self._layer("teachers", teacher, "teacher")] if teacher else []
+        layers += [self._layer("students", student, "student")] if student else []
+        chosen = reduce(merge, [*layers, self.overrides])
+        recipes = self._layer("recipes", chosen["preset"], "preset")
+        _only_known(recipes, ["all", *KINDS], f"recipes.{chosen['preset']}.")
+        parts = [_mapping(recipes.get(part), f"recipes.{chosen['preset']}.{part}") for part in ("all", kind)]
+        recipe = merge(*parts)
+        settings = validate(Settings, merge(recipe, chosen))
+        # Effort scales the recipe's schedule; steps that the user names are taken as given.
+        scaled = {
+            stage: {"steps": round(getattr(settings, stage).steps * settings.effort)}
+            for stage in ("pretrain", "self_train")
+            if chosen[stage]["steps"] is None
+        }
+        return validate(Settings, merge(merge(recipe, chosen), scaled))
+
+    def row_settings(self, kind: Kind, row: Row) -> Settings:
+        return self.settings(kind, row.teacher, row.student)
+
+    def grid(self) -> Grid:
+        """The tasks, seeds and rows of the pipeline, with every row's settings checked."""
+        grid = validate(Grid, self.tree["grid"], "grid.")
+        groups: dict[str, list[Any]] = {"seeds": grid.seeds, "teachers": grid.teachers}
+        groups |= {"tasks": [task.name for task in grid.tasks], "rows": [row.name for row in grid.rows]}
+        for group, names in groups.items():
+            name, count = next(iter(Counter(names).most_common(1)), (None, 0))
+            if count > 1:
+                raise UserError(f"grid.{group}: '{name}' is there {count} times. Rename or remove the others.")
+        for task in grid.tasks:
+            for role in ("source", "target", "target_test"):
+                if (domain := getattr(task, role)) is not None:
+                    check_domain(domain, f"grid.tasks: {role} of {task.name}")
+        for teacher in grid.teachers:
+            self.settings("digits", teacher)
+        for row in grid.rows:
+            self.row_settings("digits", row)
+            if row.teacher not in grid.teachers:
+                raise UserError(f"grid.rows: {row.name} needs the teacher '{row.teacher}'. Add it to grid.teachers.")
+        return grid
+
+    def check_watched(self) -> None:
+        """DVC sees a changed image only below a path in `folders`."""
+        folders = self.tree["folders"]
+        if not isinstance(folders, dict) or not all(isinstance(folder, str) for folder in folders.values()):
+            raise UserError("folders: write names and paths, such as {mine: photos}.")
+        watched = [Path(folder).resolve() for folder in folders.values()]
+        for task in self.grid().tasks:
+            for domain in filter(None, (task.source, task.target, task.target_test)):
+                if not is_named(domain) and not any(Path(domain).resolve().is_relative_to(top) for top in watched):
+                    raise UserError(
+                        f"folders: add `{task.name}: {domain}`, or a folder above it, so that DVC sees its changes."
+                    )

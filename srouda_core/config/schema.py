@@ -1,0 +1,172 @@
+"""Types and ranges of the settings. Their meanings and default values stand in params.yaml alone."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from ..errors import UserError, suggestion
+from .names import check_attack, method_names, parse_eps
+
+Kind = Literal["digits", "thumbnails", "photos"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+def _method_of(table: str) -> AfterValidator:
+    known = method_names(table)
+
+    def check(name: str) -> str:
+        if name not in known:
+            raise UserError(f"'{name}' is not a method. {suggestion(name, known)}")
+        return name
+
+    return AfterValidator(check)
+
+
+def _listed(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # YAML reads 1e3 as a float
+
+
+Eps = Annotated[float, BeforeValidator(parse_eps)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Positive = Annotated[Count, Field(ge=1)]
+BatchSize = Annotated[Count, Field(ge=2, le=65_536)]
+Side = Annotated[Count, Field(ge=16, le=1024)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[Count, Field(lt=2**32)]
+# Names become folders and words of a command line.
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]*$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Data(Section):
+    kind: Kind | None
+    size: Side
+    protocol: Literal["inductive", "transductive"]
+
+
+class Model(Section):
+    backbone: str
+    resolution: Side
+    weights: str
+
+
+class Augment(Section):
+    rotate: Annotated[float, Field(ge=0, le=180)]
+    zoom: Share
+    stretch: Share
+    shear: Share
+    shift: Share
+    warp: Share
+    stroke: Share
+    colour: Share
+    flip: bool
+
+
+class Optimiser(Section):
+    optimiser: Literal["adamw", "adam", "sgd"]
+    lr: Annotated[float, Field(gt=0)]
+    backbone_lr: Weight
+    weight_decay: Weight
+    schedule: Literal["one-cycle", "inverse", "constant"]
+
+
+class Training(Optimiser):
+    steps: Count
+    batch: BatchSize
+    augment: Augment
+
+
+class Pretrain(Training):
+    method: Annotated[str, _method_of("TEACHERS")]
+    backbone: str
+    weights: str
+    frozen: bool
+    bottleneck: Count
+    alignment: Weight
+    rma: Share
+    rma_patch: Positive
+    consistency: Weight
+    confidence: Share
+    neighbours: Annotated[Count, Field(le=100)]
+
+
+class SelfTrain(Training):
+    method: Annotated[str, _method_of("STUDENTS")]
+    source_batch: BatchSize
+    attack_steps: Positive
+    random_start: bool
+    eps_warmup: Share
+    soft_labels: bool
+    distil: Weight
+    meta: Literal["exact", "scalar", "none"]
+    meta_every: Positive
+    meta_weight: Weight
+    anchor: bool
+    teacher_lr: Weight
+    robust_weights: str | None
+    options: dict[str, Weight]
+    snapshots: Annotated[Count, Field(le=100)]
+
+
+class Evaluate(Section):
+    attacks: Annotated[
+        list[Annotated[str, AfterValidator(check_attack)]], BeforeValidator(_listed), Field(min_length=1)
+    ]
+    eps: Eps | None
+    step: Annotated[float, Field(gt=0, le=2)]
+    restarts: Annotated[Positive, Field(le=1000)]
+    limit: Positive | None
+    domain: Literal["target", "source"]
+    sample: Annotated[Count, Field(ge=8)]
+
+
+class Settings(Section):
+    preset: str
+    seed: Seed
+    eps: Eps
+    effort: Annotated[float, Field(gt=0)]
+    precision: Literal["auto", "bf16", "fp32"]
+    data: Data
+    model: Model
+    pretrain: Pretrain
+    self_train: SelfTrain
+    evaluate: Evaluate
+
+    @property
+    def evaluation_eps(self) -> float:
+        return self.eps if self.evaluate.eps is None else self.evaluate.eps
+
+    def for_teacher(self) -> dict[str, Any]:
+        """All that decides a teacher, and nothing else."""
+        return self.model_dump(include={"preset", "seed", "precision", "model", "pretrain"})
+
+    def for_student(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"evaluate", "effort"})
+
+
+class Task(Section):
+    name: Name
+    source: str
+    target: str
+    target_test: str | None = None
+
+
+class Row(Section):
+    name: Name
+    teacher: Name
+    student: Name
+
+
+class Grid(Section):
+    tasks: Annotated[list[Task], Field(min_length=1)]
+    seeds: Annotated[list[Seed], Field(min_length=1)]
+    teachers: list[Name]
+    rows: Annotated[list[Row], Field(min_length=1)]

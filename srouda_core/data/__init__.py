@@ -1,0 +1,1 @@
+"""Domains, splits, shards and batched augmentation."""

@@ -1,0 +1,90 @@
+"""Decodes image files to the picture that a viewer shows, at the model's input size."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+Pixels = NDArray[np.uint8]
+Shape = tuple[int, int, int]
+Result = TypeVar("Result")
+
+MAX_PIXELS = 250_000_000
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit would refuse a 200-megapixel phone photo
+
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+SUFFIXES = frozenset(
+    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm")
+)
+RESIZE_RULE = (
+    "With Pillow: Image.draft(None, (2 * width, 2 * height)); ImageOps.exif_transpose; transparency over white; "
+    "convert to RGB; resize to (width, height) with BILINEAR, without cropping; for one channel, convert to L; "
+    "divide by 255."
+)
+
+
+def _open(path: Path) -> Image.Image:
+    image = Image.open(path, formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise ValueError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+    return image
+
+
+def longer_side(path: Path) -> int:
+    with _open(path) as image:
+        return max(image.size)
+
+
+def decode(path: Path, shape: Shape) -> Pixels:
+    channels, height, width = shape
+    with _open(path) as image:
+        image.draft(None, (2 * width, 2 * height))  # JPEG can skip detail that the resize would drop
+        ImageOps.exif_transpose(image, in_place=True)
+        resized = _as_rgb(image).resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(resized.convert("L"))[None] if channels == 1 else np.asarray(resized).transpose(2, 0, 1)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        levels = np.asarray(image) / (1 if image.mode == "F" else 65535)
+        if not (levels.min() >= 0 and levels.max() <= 1):
+            raise ValueError("its pixel values have no standard range; save it with 8 or 16 unsigned bits")
+        image = Image.fromarray((levels * 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def read_each(read: Callable[[Path], Result], paths: Iterable[Path]) -> Iterator[tuple[Path, Result | Exception]]:
+    """Reads on all cores, in order and a bounded number at a time. A file that fails gives its error."""
+
+    def attempt(group: list[Path]) -> list[tuple[Path, Result | Exception]]:
+        results: list[tuple[Path, Result | Exception]] = []
+        for path in group:
+            try:
+                results.append((path, read(path)))
+            except Exception as error:  # Pillow's decoders raise many types on damaged files
+                results.append((path, error))
+        return results
+
+    workers, remaining = os.cpu_count() or 1, iter(paths)
+    groups = iter(lambda: list(islice(remaining, 8)), [])
+    with ThreadPoolExecutor(workers) as pool:
+        running = [pool.submit(attempt, group) for group in islice(groups, 4 * workers)]
+        while running:
+            running += [pool.submit(attempt, group) for group in islice(groups, 1)]
+            yield from running.pop(0).result()
+
+
+def describe_failures(failures: Iterable[tuple[Path, Exception]]) -> str:
+    def reason(error: Exception) -> str:
+        return "empty, or not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)
+
+    return "\n".join(f"  {path}: {reason(error)}" for path, error in failures)

@@ -1,0 +1,97 @@
+"""A split on disk: numbered safetensors files of uint8 images, read without loading them whole."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from ..files import fingerprint
+from ..tensor_files import read_tensors, write_tensors
+from .domains import Decoded, Indices
+
+SHARD_BYTES = 1 << 26
+# Up to this size a split is joined into one tensor, on the device; a larger one stays mapped from its files.
+RESIDENT_BYTES = {"cpu": 1 << 27, "cuda": 1 << 32}
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, so that the host prepares the next batch while the GPU works."""
+    if device.type == "cuda" and not tensor.is_cuda:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor  # float, in [0, 1]
+    indices: Tensor
+    labels: Tensor | None = None
+    domains: Tensor | None = None
+
+    @property
+    def true_labels(self) -> Tensor:
+        assert self.labels is not None, "this stream has no labels"
+        return self.labels
+
+
+class ImageSet:
+    def __init__(
+        self, shards: list[Tensor], labels: Tensor | None, digests: list[str], domains: Tensor | None = None
+    ) -> None:
+        self.shards, self.labels, self.digests, self.domains = shards, labels, digests, domains
+        self._joined: Tensor | None = None
+
+    @classmethod
+    def open(cls, folder: Path) -> "ImageSet":
+        files = [read_tensors(path, "shard") for path in sorted(folder.glob("[0-9]*.safetensors"))]
+        if not files:
+            raise UserError(f"{folder} holds no prepared images. Run `prepare` first.")
+        labels = torch.cat([tensors["labels"] for tensors, _ in files]) if "labels" in files[0][0] else None
+        return cls([tensors["images"] for tensors, _ in files], labels, [record["digest"] for _, record in files])
+
+    @classmethod
+    def of(cls, images: Tensor, labels: Tensor | None = None, domains: Tensor | None = None) -> "ImageSet":
+        return cls([images], labels, [_digest(images)], domains)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.shards))
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.digests, [_digest(extra) for extra in (self.labels, self.domains) if extra is not None])
+
+    def batch(self, indices: Tensor, device: torch.device) -> Batch:
+        """`indices` lie on the CPU."""
+        on_device = to_device(indices, device)
+        if sum(shard.numel() for shard in self.shards) <= RESIDENT_BYTES[device.type]:
+            if self._joined is None or self._joined.device.type != device.type:
+                self._joined = torch.cat(self.shards).to(device)
+            images = self._joined.index_select(0, on_device)
+        else:
+            images = to_device(self._gather(indices), device)
+        extras = [None if extra is None else to_device(extra[indices], device) for extra in (self.labels, self.domains)]
+        return Batch(images.float().div_(255), on_device, *extras)
+
+    def _gather(self, indices: Tensor) -> Tensor:
+        per_shard = len(self.shards[0])
+        images = torch.empty((len(indices), *self.shards[0].shape[1:]), dtype=torch.uint8)
+        for shard in (indices // per_shard).unique().tolist():
+            rows = (indices // per_shard == shard).nonzero().flatten()
+            images.index_copy_(0, rows, self.shards[shard].index_select(0, indices[rows] % per_shard))
+        return images
+
+
+def _digest(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.contiguous().numpy().data).hexdigest()[:16]
+
+
+def write_split(folder: Path, domain: Decoded, indices: Indices, labelled: bool) -> None:
+    per_shard = max(1, SHARD_BYTES // int(np.prod(domain.shape)))
+    for number, start in enumerate(range(0, len(indices), per_shard)):
+        chosen = indices[start : start + per_shard]
+        images = torch.cat([domain.images(chosen[part : part + 2048]) for part in range(0, len(chosen), 2048)])
+        tensors = {"images": images} | ({"labels": torch.from_numpy(domain.labels[chosen])} if labelled else {})
+        write_tensors(folder / f"{number:06d}.safetensors", "shard", tensors, digest=_digest(images))

@@ -1,0 +1,1 @@
+"""Accuracy under attack, with the evidence for it."""

@@ -1,0 +1,101 @@
+"""Checks that a robustness figure is real: against masked gradients, and against collapse."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..attacks.ascent import cross_entropy, input_gradient
+from ..attacks.ensemble import square
+from ..hardware import full_precision
+from .trial import Trial
+
+SQUARE_QUERIES = 100
+HUGE_EPS = 1.0
+# Random starts flip a few borderline images either way.
+SLACK_SHARE, SLACK_IMAGES = 0.02, 2
+ZERO_GRADIENT_SHARE = 0.1
+COVERED_SHARE = 2 / 3
+ONE_CLASS_SHARE = 0.98
+
+
+class Checks(NamedTuple):
+    verdicts: dict[str, dict[str, Any]]
+    standing: Tensor  # which of the sample stood against every attack that the checks ran at ε
+
+
+def _verdict(passed: object, claim: str, detail: str, meaning: str) -> dict[str, Any]:
+    return {"passed": bool(passed), "claim": claim, "detail": detail if passed else f"{detail} {meaning}"}
+
+
+def _without_gradients(trial: Trial, eps: float, among: Tensor) -> Tensor:
+    standing = among.clone()
+    for rows in trial.chunks(among.nonzero().flatten(), None) if eps else ():
+        images, labels = trial.pixels(rows), trial.labels[rows]
+        found = square(trial.attacker.frozen(images), images, labels.to(trial.device), eps, SQUARE_QUERIES)
+        standing[rows] = trial.judge(rows, found, eps) == labels
+    return standing
+
+
+def _zero_gradient_share(trial: Trial, rows: Tensor) -> float:
+    """Of plain cross-entropy, as other tools attack with it; our own loss does not saturate."""
+    zeros = 0
+    for chunk in trial.chunks(rows, None):
+        with full_precision(trial.device):
+            labels = trial.labels[chunk].to(trial.device)
+            gradient, _ = input_gradient(trial.model, cross_entropy, trial.pixels(chunk), labels)
+        zeros += int((gradient.nan_to_num(0).flatten(1) == 0).all(1).sum())
+    return zeros / len(rows)
+
+
+def _coverage(trial: Trial) -> dict[str, Any]:
+    counts = trial.predictions.bincount()
+    used, top = int((counts > 0).sum()), float(counts.max() / counts.sum())
+    if trial.labelled:
+        present = trial.labels.unique()
+        covered = int(torch.isin(present, trial.predictions).sum())
+        passed = covered >= COVERED_SHARE * len(present)
+        detail = (
+            f"{covered} of the {len(present)} classes in the test images are predicted; the commonest takes {top:.0%}."
+        )
+        meaning = "The model has collapsed, and one that always gives the same answer only looks robust."
+    else:
+        passed = top < ONE_CLASS_SHARE or len(trial.predictions) < 10
+        detail = f"{used} class(es) are predicted; the commonest takes {top:.0%}."
+        meaning = "Unless the target really is one class, the model has collapsed, and only looks robust."
+    return _verdict(passed, "Predictions cover the classes", detail, meaning)
+
+
+def run_checks(trial: Trial, eps: float, sample: int) -> Checks:
+    rows = trial.rows[:sample]
+    correct, slack = trial.correct[rows], max(SLACK_IMAGES, SLACK_SHARE * len(rows))
+    stood = {name: trial.standing(name, eps, correct) for name in ("fgsm", "pgd10", "pgd40")}
+    stood["square"] = _without_gradients(trial, eps, correct)
+    count = {name: int(standing.sum()) for name, standing in stood.items()}
+    left = int(trial.standing("pgd40", HUGE_EPS, correct).sum())
+    zeros = _zero_gradient_share(trial, rows)
+
+    def no_weaker(strong: str, weak: str, claim: str) -> dict[str, Any]:
+        detail = f"Of {len(rows)} images, {count[strong]} stand against {strong} and {count[weak]} against {weak}."
+        return _verdict(count[strong] <= count[weak] + slack, claim, detail, masked)
+
+    masked = "Gradients mislead the attack, so the robust figures are too high."
+    verdicts = {
+        "more_steps": no_weaker("pgd40", "pgd10", "More steps do no worse than fewer"),
+        "pgd_beats_fgsm": no_weaker("pgd10", "fgsm", "PGD does no worse than FGSM"),
+        "gradient_free": no_weaker("pgd10", "square", "A gradient-free attack does not beat PGD"),
+        "huge_eps": _verdict(
+            left <= slack,
+            "A huge ε leaves nothing",
+            f"Of {len(rows)} images, {left} stand at ε = {HUGE_EPS:g}.",
+            masked,
+        ),
+        "gradients": _verdict(
+            zeros <= ZERO_GRADIENT_SHARE,
+            "Gradients are not zero",
+            f"The gradient of cross-entropy is zero on {zeros:.0%} of {len(rows)} images.",
+            "The model masks its gradients, and attacks that follow them can miss weak images.",
+        ),
+        "class_coverage": _coverage(trial),
+    }
+    return Checks(verdicts, torch.stack(list(stood.values())).all(0))

@@ -1,0 +1,29 @@
+"""Intervals and the paired test."""
+
+from math import sqrt
+from statistics import NormalDist
+from typing import Any
+
+from torch import Tensor
+
+Z = NormalDist().inv_cdf(0.975)
+
+
+def wilson(successes: float, trials: int) -> list[float]:
+    """The 95% score interval of a share."""
+    share, pull = successes / trials, Z * Z / trials
+    centre = (share + pull / 2) / (1 + pull)
+    half = Z * sqrt(share * (1 - share) / trials + pull / trials / 4) / (1 + pull)
+    return [max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))]
+
+
+def measured(outcomes: Tensor, name: str = "accuracy") -> dict[str, Any]:
+    return {name: int(outcomes.sum()) / len(outcomes), "ci95": wilson(int(outcomes.sum()), len(outcomes))}
+
+
+def paired_p_value(first: Tensor, second: Tensor) -> float:
+    """The exact sign test over images, two-sided. For one seed's right-or-wrong outcomes it is McNemar's."""
+    from scipy.special import bdtr
+
+    wins, losses = int((first > second).sum()), int((first < second).sum())
+    return min(1.0, 2 * float(bdtr(min(wins, losses), wins + losses, 0.5))) if wins + losses else 1.0

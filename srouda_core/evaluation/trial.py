@@ -1,0 +1,84 @@
+"""One model on some test images: what it answers clean, and under any attack."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from ..attacks.named import Attacker
+from ..attacks.verdict import exact_logits, verdict
+from ..data.shards import ImageSet
+from ..hardware import chunk_size
+from ..progress import SILENT, Progress
+
+CHUNKS_AT_ONCE = 2
+
+
+def seeded_sample(images: ImageSet, limit: int | None, seed: int) -> Tensor:
+    """Indices in random order, so that the first few of them are a fair sample too."""
+    return torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))[:limit]
+
+
+class Trial:
+    """The model is in eval mode. Without labels, an answer counts as right when it is the model's clean one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        images: ImageSet,
+        indices: Tensor,
+        device: torch.device,
+        precision: str = "auto",
+        step: float = 0.25,
+        progress: Progress = SILENT,
+    ) -> None:
+        self.model, self.images, self.indices, self.device = model, images, indices, device
+        self.attacker, self.step, self.progress = Attacker(model, precision), step, progress
+        self.labelled = images.labels is not None
+        self.rows = torch.arange(len(indices))
+
+    def pixels(self, rows: Tensor) -> Tensor:
+        return self.images.batch(self.indices[rows], self.device).images
+
+    def chunks(self, rows: Tensor, name: str | None) -> Iterator[Tensor]:
+        size = CHUNKS_AT_ONCE * chunk_size(self.pixels(self.rows[:1]))
+        with (self.progress if name else SILENT).task(name or "", len(rows)) as advance:
+            for chunk in rows.split(size) if len(rows) else ():
+                yield chunk
+                advance(len(chunk))
+
+    @cached_property
+    def _answers(self) -> tuple[Tensor, Tensor]:
+        best = [exact_logits(self.model, self.pixels(rows)).softmax(1).max(1) for rows in self.chunks(self.rows, None)]
+        return torch.cat([part.values for part in best]).cpu(), torch.cat([part.indices for part in best]).cpu()
+
+    @property
+    def confidence(self) -> Tensor:
+        return self._answers[0]
+
+    @property
+    def predictions(self) -> Tensor:
+        return self._answers[1]
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.predictions if self.images.labels is None else self.images.labels[self.indices]
+
+    @property
+    def correct(self) -> Tensor:
+        return self.predictions == self.labels
+
+    def attacked(self, name: str, rows: Tensor, eps: float, restarts: int = 1, stop_early: bool = True) -> Tensor:
+        labels = self.labels[rows].to(self.device)
+        return self.attacker(name, self.pixels(rows), labels, eps, self.step, restarts, stop_early)
+
+    def judge(self, rows: Tensor, adversarial: Tensor, eps: float) -> Tensor:
+        return verdict(self.model, self.pixels(rows), adversarial, eps).cpu()
+
+    def standing(self, name: str, eps: float, among: Tensor) -> Tensor:
+        """Which of the images that `among` marks are right both clean and under the attack."""
+        standing = among & self.correct[: len(among)]
+        for rows in self.chunks(standing.nonzero().flatten(), None):
+            standing[rows] = self.judge(rows, self.attacked(name, rows, eps), eps) == self.labels[rows]
+        return standing

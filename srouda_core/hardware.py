@@ -1,0 +1,86 @@
+"""Which device and number format to compute with."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def pick_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    return torch.device("cpu")
+
+
+def pick_precision(device: torch.device, setting: str = "auto") -> torch.dtype:
+    """bf16 only where the hardware has it: emulated, it is slower than fp32."""
+    if setting != "auto":
+        return torch.bfloat16 if setting == "bf16" else torch.float32
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(device: torch.device, precision: torch.dtype) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == torch.float32 else torch.autocast(device.type, precision)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """True fp32: no autocast, and none of the TF32 that cuDNN uses by default."""
+    allowed = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed
+
+
+def chunk_size(images: Tensor) -> int:
+    """Images to pass through a model at once: on a CPU, as many as keep the activations in cache."""
+    budget = 1 << 22 if images.is_cuda else 1 << 17
+    return max(4, budget // images.shape[2:].numel())
+
+
+def channels_last(images: Tensor) -> Tensor:
+    return images.to(memory_format=torch.channels_last) if images.dim() == 4 else images
+
+
+def seed_device(seed: int, device: torch.device) -> None:
+    """Like torch.manual_seed, and cheap enough to call at every step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Random numbers from `seed` inside the block; the caller's stream goes on after it."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        seed_device(seed, device)
+        yield
+
+
+def tune_process() -> None:
+    """Process-wide settings, for the command line to choose and never for a library call."""
+    torch.backends.cudnn.deterministic = True
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc returns every large tensor to the kernel, and each step faults the pages in again.
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 1 << 26)
+        libc.mallopt(trim_threshold, 1 << 29)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_name(device))
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

@@ -1,0 +1,73 @@
+"""The attack inside training, and the watch on its collapse."""
+
+import torch
+from torch import Tensor, nn
+
+from ..attacks.ascent import Ascent, Objective, ascend, log_odds_against
+from ..config.schema import Settings
+from ..hardware import pick_precision
+from ..models.classifier import Classifier, evaluating
+from ..models.frozen import Frozen
+from .base import Step
+
+REVIEW_EVERY = 100
+REVIEW_STEPS = 7
+# Collapsed: a longer attack breaks most of what stands against the training attack, and that is many images.
+COLLAPSE_GAP, COLLAPSE_RATIO = 0.25, 0.5
+
+
+class Adversary(nn.Module):
+    """Attacks the model as it is now, in eval mode, behind its pooling."""
+
+    def __init__(self, model: Classifier, settings: Settings) -> None:
+        super().__init__()
+        self.eps, self.settings, self.steps = settings.eps, settings.self_train, settings.self_train.attack_steps
+        self._network = (model.network,)  # a tuple, so that it is not a submodule
+        device = model.network.mean.device
+        probe = model.pool(torch.rand(2, *model.input_shape, device=device))
+        self.frozen = Frozen(model.network, pick_precision(device, settings.precision), probe)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.steps)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.steps = int(state)
+
+    def ascent(self, progress: float, steps: int) -> Ascent:
+        eps = self.eps * (min(1, progress / self.settings.eps_warmup) if self.settings.eps_warmup else 1)
+        step_size = eps * min(1.25, max(0.25, 2 / steps))
+        return Ascent(
+            eps=eps, steps=steps, step_size=step_size, start="uniform" if self.settings.random_start else "clean"
+        )
+
+    def run(self, images: Tensor, targets: Tensor, ascent: Ascent, objective: Objective) -> Tensor:
+        self.frozen.refresh()
+        with evaluating(self._network[0]):
+            return ascend(self.frozen, objective, images, targets, ascent)
+
+    def forward(self, images: Tensor, targets: Tensor, step: Step, objective: Objective = log_odds_against) -> Tensor:
+        return self.run(images, targets, self.ascent(step.progress, self.steps), objective)
+
+    def predictions(self, images: Tensor) -> Tensor:
+        self.frozen.refresh()
+        with torch.no_grad(), evaluating(self._network[0]):
+            return self.frozen(images)
+
+    def is_due(self, step: Step) -> bool:
+        return self.steps < REVIEW_STEPS and step.index % REVIEW_EVERY == REVIEW_EVERY - 1
+
+    def review(self, images: Tensor, step: Step) -> None:
+        """A model can learn to beat a short attack alone. A longer one undoes that, so training moves to it."""
+        labels = self.predictions(images).argmax(1)
+
+        def standing(steps: int) -> float:
+            adversarial = self.run(images, labels, self.ascent(step.progress, steps), log_odds_against)
+            return float(step.average((self.predictions(adversarial).argmax(1) == labels).float().mean()))
+
+        short, long = standing(self.steps), standing(REVIEW_STEPS)
+        if short - long > COLLAPSE_GAP and long < COLLAPSE_RATIO * short:
+            before, self.steps = self.steps, min(REVIEW_STEPS, 2 * self.steps + 1)
+            step.note(
+                f"Step {step.index}: {short:.0%} of a batch stood against the {before}-step training attack, but "
+                f"{long:.0%} against {REVIEW_STEPS} steps. Training goes on with {self.steps} steps."
+            )

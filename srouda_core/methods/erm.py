@@ -1,0 +1,19 @@
+"""A teacher that learns from the source alone."""
+
+from torch.nn import functional as F
+
+from .base import Batches, Method, Setup, Step, Stream, Trainable
+
+
+class ERM(Method):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.settings, self.views, self.net = setup.settings.pretrain, setup.teacher, setup.teacher.net
+        self.streams = {"source": Stream(setup.data.source, self.settings.batch)}
+
+    def trainables(self) -> dict[str, Trainable]:
+        return {"teacher": Trainable(self.settings, [self])}
+
+    def update(self, batches: Batches, step: Step) -> None:
+        source = batches["source"]
+        step.descend("teacher", {"source": F.cross_entropy(self.net(self.views.source(source)), source.true_labels)})

@@ -1,0 +1,17 @@
+"""Maximum mean discrepancy between the joint distributions of features and predictions (Long et al. 2017)."""
+
+import torch
+
+from ..models.classifier import Outputs
+from .alignment import Alignment
+from .base import Losses
+from .dan import WIDTHS
+from .losses import gaussian_kernel, mean_discrepancy, warm_up
+
+
+class JAN(Alignment):
+    def discrepancy(self, source: Outputs, target: Outputs, progress: float) -> Losses:
+        features = gaussian_kernel(torch.cat([source.features, target.features]), WIDTHS)
+        predictions = gaussian_kernel(torch.cat([source.logits, target.logits]).softmax(1), [1])
+        joint = mean_discrepancy(features * predictions, len(source.features))
+        return {"joint_mmd": self.settings.alignment * warm_up(progress) * joint}

@@ -1,0 +1,59 @@
+"""What every method of the second stage has: a student, its adversary, and the teacher's labels."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..data.augment import augment
+from ..data.shards import Batch
+from ..errors import UserError, suggestion
+from ..models.classifier import Outputs, evaluating
+from .adversary import Adversary
+from .base import Batches, Method, Setup, Step, Stream, Trainable
+
+
+class Student(Method):
+    """Everything that a subclass registers trains with the student, unless it overrides `trainables`."""
+
+    reads: ClassVar[tuple[str, ...]] = ("source", "target")  # the last of these is the stream that is attacked
+    starts_from_teacher: ClassVar[bool] = True
+    needs_robust_model: ClassVar[bool] = False
+    defaults: ClassVar[dict[str, float]] = {}  # the published weights, which self_train.options may change
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.settings, self.views, self.student = setup.settings.self_train, setup.teacher, setup.model
+        self.options = self.checked_options(self.settings.options)
+        self.classes, self.width = self.student.network.head.linear.weight.shape
+        self.adversary = Adversary(self.student, setup.settings)
+        self.streams = {name: Stream(getattr(setup.data, name), self.settings.batch) for name in self.reads}
+
+    @classmethod
+    def checked_options(cls, options: dict[str, float]) -> dict[str, float]:
+        for key in options.keys() - cls.defaults.keys():
+            hint = suggestion(key, cls.defaults) if cls.defaults else "It has none: remove the key."
+            raise UserError(f"self_train.options.{key}: {cls.__name__} has no such option. {hint}")
+        return cls.defaults | options
+
+    def trainables(self) -> dict[str, Trainable]:
+        return {"student": Trainable(self.settings, [self])}
+
+    def view(self, batch: Batch) -> Tensor:
+        return augment(self.student.pool(batch.images), self.settings.augment)
+
+    def outputs(self, *views: Tensor) -> list[Outputs]:
+        """One pass for all, so that batch norm sees the mixture whose statistics it will keep."""
+        return self.student.network.outputs(torch.cat(views)).split([len(view) for view in views])
+
+    def pseudo_labels(self, target: Batch) -> Tensor:
+        """Class probabilities; one-hot unless the labels are soft."""
+        with torch.no_grad(), evaluating(self.views.net):
+            logits: Tensor = self.views.net(self.views.target(target))
+        if self.settings.soft_labels:
+            return logits.softmax(1)
+        return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1)
+
+    def review(self, batches: Batches, step: Step) -> None:
+        if self.adversary.is_due(step):
+            self.adversary.review(self.view(batches[self.reads[-1]]), step)

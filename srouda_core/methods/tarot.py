@@ -1,0 +1,26 @@
+"""TAROT (CVPR 2025): adversarial training on pseudo-labels with a robust MDD, from robust weights."""
+
+from typing import ClassVar
+
+from .base import Batches, Setup, Step
+from .dart import AlignedSelfTraining
+from .mdd import Disparity
+
+
+class TAROT(AlignedSelfTraining):
+    starts_from_teacher = False
+    needs_robust_model = True
+    defaults: ClassVar[dict[str, float]] = {"alpha": 0.1}
+
+    def __init__(self, setup: Setup) -> None:
+        assert setup.robust is not None
+        setup.model.load_state_dict(setup.robust.state_dict())
+        super().__init__(setup)
+        self.disparity = Disparity(self.width, self.classes)
+
+    def update(self, batches: Batches, step: Step) -> None:
+        source, attacked, source_loss, target_loss = self.passes(batches, step)
+        alpha, disparity = self.options["alpha"], self.disparity(source, attacked, step.progress)
+        step.descend(
+            "student", {"adversarial": target_loss, "source": alpha * source_loss, "disparity": alpha * disparity}
+        )

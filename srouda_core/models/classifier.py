@@ -1,0 +1,120 @@
+"""The classifier: pixels in [0, 1] → pooling → normalisation → backbone → head → logits."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..hardware import autocast
+from .backbones import build_backbone
+
+
+@dataclass(frozen=True)
+class Architecture:
+    backbone: str
+    resolution: int  # the side that images are averaged down to
+    bottleneck: int
+    classes: tuple[str, ...]
+    input_shape: tuple[int, int, int]
+
+
+class Outputs(NamedTuple):
+    features: Tensor
+    logits: Tensor
+
+    def split(self, sizes: Sequence[int]) -> list["Outputs"]:
+        return [Outputs(*pair) for pair in zip(self.features.split(sizes), self.logits.split(sizes), strict=True)]
+
+
+class Head(nn.Module):
+    def __init__(self, width: int, bottleneck: int, classes: int) -> None:
+        super().__init__()
+        layers = [nn.Linear(width, bottleneck), nn.BatchNorm1d(bottleneck), nn.ReLU()] if bottleneck else []
+        self.neck = nn.Sequential(*layers)
+        self.linear = nn.Linear(bottleneck or width, classes)
+
+    def outputs(self, embeddings: Tensor) -> Outputs:
+        features = self.neck(embeddings)
+        return Outputs(features, self.linear(features))
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return self.outputs(embeddings).logits
+
+
+class Network(nn.Module):
+    """The classifier behind its pooling. Training augments and attacks at this size, which costs less."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, architecture: Architecture, weights: str) -> None:
+        super().__init__()
+        backbone = build_backbone(architecture.backbone, architecture.input_shape[0], architecture.resolution, weights)
+        self.register_buffer("mean", torch.tensor(backbone.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(backbone.std).view(-1, 1, 1))
+        self.backbone = backbone.module
+        self.head = Head(backbone.width, architecture.bottleneck, len(architecture.classes))
+        self.precision = torch.float32  # of the backbone; heads and losses always compute in fp32
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """Also spreads grey over a colour backbone's channels."""
+        return ((pixels - self.mean) / self.std).to(memory_format=torch.channels_last)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        normalised = self.normalise(pixels)
+        with autocast(self.mean.device, self.precision):
+            embeddings: Tensor = self.backbone(normalised)
+        return embeddings.float()
+
+    def outputs(self, pixels: Tensor) -> Outputs:
+        return self.head.outputs(self.embed(pixels))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.outputs(pixels).logits
+
+
+class Classifier(nn.Module):
+    def __init__(self, architecture: Architecture, weights: str = "none") -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.classes = list(architecture.classes)
+        self.input_shape = architecture.input_shape
+        factor, remainder = divmod(architecture.input_shape[1], architecture.resolution)
+        self.pool: nn.Module = nn.AvgPool2d(factor) if factor > 1 else nn.Identity()
+        if remainder:
+            self.pool = nn.AdaptiveAvgPool2d(architecture.resolution)
+        self.network = Network(architecture, weights)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def outputs(self, pixels: Tensor) -> Outputs:
+        return self.network.outputs(self.pool(pixels))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.outputs(pixels).logits
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode inside the block; afterwards each submodule is in the mode it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def computing_in(model: nn.Module, precision: torch.dtype) -> Iterator[None]:
+    networks = [(module, module.precision) for module in model.modules() if isinstance(module, Network)]
+    for network, _ in networks:
+        network.precision = precision
+    try:
+        yield
+    finally:
+        for network, before in networks:
+            network.precision = before

@@ -1,0 +1,116 @@
+"""Evaluations as the tables and the page read them: one result for each task and row, over its seeds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..evaluation.statistics import paired_p_value, wilson
+from ..files import read_json
+from ..tensor_files import read_tensors
+
+SIGNIFICANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A share over seeds. The interval is the test set's, for the mean share."""
+
+    mean: float
+    spread: float | None  # the standard deviation, from two seeds up
+    ci95: list[float]
+
+    @classmethod
+    def of(cls, shares: Sequence[float], n: int) -> "Figure":
+        return cls(mean(shares), stdev(shares) if len(shares) > 1 else None, wilson(mean(shares) * n, n))
+
+    def __str__(self) -> str:
+        spread = "" if self.spread is None else f" ± {100 * self.spread:.1f}"
+        return f"{100 * self.mean:.1f}{spread} [{100 * self.ci95[0]:.1f}, {100 * self.ci95[1]:.1f}]"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, Any]
+    tensors: dict[str, Tensor]
+    record: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Evaluation":
+        return cls(read_json(folder / "metrics.json"), *read_tensors(folder / "evidence.safetensors", "evidence"))
+
+
+def shares(metrics: dict[str, Any]) -> dict[str, float]:
+    """Accuracies or, without labels, the shares of unchanged answers."""
+    labelled = metrics["clean"] is not None
+    figures = metrics["attacks"] | {"worst case": metrics["worst_case"]}
+    attacked = {name: figure["accuracy" if labelled else "unchanged"] for name, figure in figures.items()}
+    return ({"clean": metrics["clean"]} if labelled else {}) | attacked
+
+
+def failed_checks(metrics: dict[str, Any]) -> list[str]:
+    return [
+        f"{check['claim']}: failed. {check['detail']}" for check in metrics["checks"].values() if not check["passed"]
+    ]
+
+
+@dataclass(frozen=True)
+class Result:
+    task: str
+    row: str
+    seeds: list[Evaluation]
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Of the first seed."""
+        return self.seeds[0].metrics
+
+    @property
+    def labelled(self) -> bool:
+        return self.metrics["clean"] is not None
+
+    @property
+    def figures(self) -> dict[str, Figure]:
+        each = [shares(seed.metrics) for seed in self.seeds]
+        return {name: Figure.of([seed[name] for seed in each], self.metrics["n"]) for name in each[0]}
+
+    @property
+    def seconds(self) -> float:
+        return float(mean(sum(part["seconds"] for part in seed.record["histories"].values()) for seed in self.seeds))
+
+    @property
+    def failures(self) -> list[str]:
+        return list(dict.fromkeys(text for seed in self.seeds for text in failed_checks(seed.metrics)))
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(text for seed in self.seeds for text in seed.metrics["warnings"]))
+
+    def against(self, other: "Result") -> str:
+        """The difference in the worst case, and whether it is noise."""
+        tested = [
+            [result.metrics[key] for key in ("n", "eps")] + [result.metrics["setup"]["tested_on"]]
+            for result in (self, other)
+        ]
+        if self is other or not self.labelled or tested[0] != tested[1]:
+            return ""
+        ours, theirs = (
+            torch.stack([seed.tensors["worst_case"] for seed in r.seeds]).float().mean(0) for r in (self, other)
+        )
+        gap, p = float((ours - theirs).mean()), paired_p_value(ours, theirs)
+        spread = max(result.figures["worst case"].spread or 0 for result in (self, other))
+        verdict = "noise" if p >= SIGNIFICANCE else "within the seeds' spread" if abs(gap) <= spread else "real"
+        return f"{100 * gap:+.1f} ({'p < 0.001' if p < 0.001 else f'p = {p:.3f}'}, {verdict})"
+
+
+def main_result(results: Sequence[Result]) -> Result:
+    """The one that the others are compared with: the row named srouda, or else the last."""
+    return next((result for result in results if result.row == "srouda"), results[-1])
+
+
+def by_task(results: Sequence[Result]) -> list[list[Result]]:
+    return [[result for result in results if result.task == task] for task in dict.fromkeys(r.task for r in results)]

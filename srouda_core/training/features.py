@@ -1,0 +1,81 @@
+"""A frozen encoder's features, computed once for each shard and kept."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..config.schema import Settings
+from ..data.augment import augment, mask_patches
+from ..data.prepared import TrainingData
+from ..data.shards import ImageSet, to_device
+from ..files import CORE, file_fingerprint, fingerprint
+from ..hardware import chunk_size, pick_precision, seeded
+from ..methods.views import FeatureViews, PixelViews, Views
+from ..models.classifier import Classifier, evaluating
+from ..models.frozen import Frozen
+from ..progress import Progress
+from ..tensor_files import read_tensors, write_tensors
+from . import group
+from .sampler import derived_seed
+
+FEATURE_CODE = (
+    "data/augment.py",
+    "models/backbones.py",
+    "models/classifier.py",
+    "models/frozen.py",
+    "training/features.py",
+)
+
+
+def teacher_views(
+    teacher: Classifier, settings: Settings, data: TrainingData, cache: Path, progress: Progress
+) -> Views:
+    pretrain, network = settings.pretrain, teacher.network
+    if not pretrain.frozen:
+        return PixelViews(teacher, pretrain)
+
+    device = network.mean.device
+    precision = pick_precision(device, settings.precision)
+    weights = hashlib.sha256()
+    for tensor in network.backbone.state_dict().values():
+        weights.update(tensor.cpu().flatten().numpy().tobytes())
+    code = [file_fingerprint(CORE / file) for file in FEATURE_CODE]
+    key = fingerprint(weights.hexdigest(), teacher.architecture.resolution, precision, device.type, code)
+    probe = network.normalise(
+        teacher.pool(torch.linspace(0, 1, 2, device=device).view(2, 1, 1, 1).expand(2, *data.input_shape))
+    )
+    encoder = Frozen(network.backbone, precision, probe)
+
+    def features(name: str, images: ImageSet, view: Callable[[Tensor], Tensor], *view_key: object) -> Tensor:
+        files = [cache / "features" / f"{fingerprint(key, digest, *view_key)}.safetensors" for digest in images.digests]
+        missing = [pair for pair in zip(files, images.shards, strict=True) if not pair[0].exists()]
+        group.wait_for_all()
+        mine = missing[group.rank() :: group.size()]
+        with progress.task(f"{name} features", sum(len(shard) for _, shard in mine)) as advance:
+            for file, shard in mine:
+                parts = []
+                with (
+                    seeded(derived_seed(images.digests[files.index(file)]), device),
+                    torch.no_grad(),
+                    evaluating(network),
+                ):
+                    for chunk in shard.split(2 * chunk_size(probe)):
+                        pixels = view(teacher.pool(to_device(chunk, device) / 255))
+                        parts.append(encoder(network.normalise(pixels)).bfloat16())
+                        advance(len(chunk))
+                write_tensors(file, "features", {"features": torch.cat(parts)})
+        group.wait_for_all()
+        return torch.cat([read_tensors(file, "features")[0]["features"] for file in files]).to(device)
+
+    def masked(pixels: Tensor) -> Tensor:
+        return mask_patches(augment(pixels, pretrain.augment), pretrain.rma, pretrain.rma_patch)
+
+    return FeatureViews(
+        teacher,
+        features("source", data.source, lambda pixels: pixels),
+        features("target", data.target, lambda pixels: pixels),
+        features("masked", data.target, masked, pretrain.augment, pretrain.rma, pretrain.rma_patch),
+    )

@@ -1,0 +1,4 @@
+CONTEXT = None
+
+
+def dial() -> None: ...

@@ -1,0 +1,61 @@
+"""The folder of a `run`: stages work in a hidden part of it, and results appear only once all are done."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from srouda_core.errors import UserError
+from srouda_core.files import locked, read_json, remove, replacing, write_json
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.work = path, path / ".srouda"
+        self._ledger = self.work / "written.json"
+
+    def _written(self) -> set[str]:
+        return set(read_json(self._ledger)) if self._ledger.exists() else set()
+
+    def refuse_foreign(self, names: Iterable[str]) -> None:
+        """A name is ours if we wrote it, or wrote into it."""
+        ours = {str(part.as_posix()) for name in self._written() for part in (Path(name), *Path(name).parents)}
+        for name in names:
+            path = self.path / name
+            if os.path.lexists(path) and name not in ours and not (path.is_dir() and not any(path.iterdir())):
+                raise UserError(f"{path} exists, and SRoUDA did not write it. Move it, or choose another --out.")
+
+    @contextmanager
+    def claimed(self, results: Iterable[str]) -> Iterator[None]:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--out: {self.path} is a file. Name a folder.")
+        self.refuse_foreign(results)
+        with locked(self.work / "lock", self.path):
+            yield
+
+    def stage(self, name: str, key: str) -> Path:
+        """It exists only if that stage has finished with that key."""
+        return self.work / "stages" / f"{name}-{key}"
+
+    def publish(self, results: Mapping[str, Path], stages: Iterable[Path] = ()) -> None:
+        """Puts the files and folders in place of the last run's, and forgets all stages but these."""
+        files = {name: path for name, path in results.items() if path.is_file()}
+        for name, folder in results.items():
+            inside = (file for file in sorted(folder.rglob("*")) if file.is_file())
+            files |= {f"{name}/{file.relative_to(folder).as_posix()}": file for file in inside}
+        self.refuse_foreign(files)
+        before = self._written()
+        write_json(self._ledger, sorted(before | files.keys()))
+        for name, file in files.items():
+            with replacing(self.path / name) as draft:
+                if name.endswith(".safetensors") and name.startswith("data/"):  # too large to keep twice
+                    with suppress(OSError):
+                        draft.hardlink_to(file)
+                if not draft.exists():
+                    shutil.copyfile(file, draft)
+        for name in before - files.keys():
+            (self.path / name).unlink(missing_ok=True)
+        write_json(self._ledger, sorted(files))
+        for old in {*self.work.glob("stages/*"), *self.work.glob("resume/*")} - set(stages):
+            remove(old)
