@@ -144,4 +144,5 @@ stages:
     do:
       cmd: python cli.py dial ${item} --keep_model --out out/dial/${key}
       deps: [out/watched/checked, srouda_core/attacks, srouda_core/data, srouda_core/methods, srouda_core/models, srouda_core/training, stages/dial.py]
+      params: [dial_flags, evaluate, precision]
       outs: ["out/dial/${key}"]

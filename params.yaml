@@ -15,7 +15,7 @@ grid:
     # - {name: no-pretraining, teacher: untrained, student: srouda}
 
 folders: {}  # where tasks name paths: the folders that DVC watches, such as {mine: photos}
-dial: {}  # domain generalisation runs, each with its flags, such as {erm: {te_d: [0], trainer: dial}}
+dial: {}  # domain generalisation runs, each with its flags, such as {erm: {te_d: [0, 1], trainer: dial}}
 
 preset: fast  # fast, the best recipe we know, or paper
 eps: 8/255  # the L∞ budget of training, in pixel values of [0, 1]
@@ -46,6 +46,7 @@ pretrain:  # the teacher
   weight_decay: null
   schedule: null  # one-cycle, inverse or constant
   alignment: null  # multiplies the method's published weight
+  target_augment: null  # the share of `augment` that masked target images get
   rma: 0.25  # share of patches that random masked augmentation blacks out
   rma_patch: null  # their side, in pixels
   consistency: null  # weight of the teacher's own labels on masked images
@@ -96,6 +97,26 @@ evaluate:
   domain: target  # or source, for its held-out images
   sample: null  # images for the checks and the curves
 
+dial_flags:  # of the `dial` command
+  task: mnistcolor10
+  te_d: [0]  # test domains, of 0 to 9
+  tr_d: null  # null trains on all the others
+  model: erm  # erm or diva
+  trainer: basic  # basic, dial (DomainLab's form) or dial-published (with the domain classifier)
+  nname: conv_bn_pool_2
+  nname_dom: conv_bn_pool_2  # DIVA's domain encoder
+  gamma_y: 7e5  # DIVA's weight on the class
+  gamma_d: 1e5  # and on the domain
+  gamma_reg: null  # weight of the adversarial term; null is 0.1 for dial and 6 for dial-published
+  lr: 1e-4
+  dial_steps_perturb: 3
+  dial_noise_scale: 0.001
+  dial_lr: 0.003
+  dial_epsilon: 0.031
+  epos: 2
+  bs: 100
+  seed: 0
+
 # What rows choose from. A teacher may change `pretrain` and `model`; a student `self_train`, `model`, `eps` and `evaluate`.
 teachers:
   mdd: {}
@@ -126,7 +147,7 @@ recipes:
   fast:
     all:
       eps: 8/255
-      pretrain: {optimiser: adamw, backbone_lr: 1, weight_decay: 0.05, schedule: one-cycle, batch: 64, consistency: 1}
+      pretrain: {optimiser: adamw, backbone_lr: 1, weight_decay: 0.05, schedule: one-cycle, batch: 64, consistency: 1, target_augment: 0.7}
       self_train:
         optimiser: adamw
         weight_decay: 0.05
@@ -144,7 +165,7 @@ recipes:
       data: {size: 32}
       model: {backbone: convnet, resolution: 32}
       pretrain:
-        {backbone: same, frozen: false, bottleneck: 0, steps: 3000, lr: 5e-3, alignment: 1, rma_patch: 2, neighbours: 0,
+        {backbone: same, frozen: false, bottleneck: 0, steps: 2000, lr: 8e-3, alignment: 1, rma_patch: 2, neighbours: 0,
          augment: {rotate: 17, zoom: 0.35, stretch: 0.5, shear: 0.3, shift: 0.12, warp: 0.06, stroke: 1, colour: 0, flip: false}}
       self_train:
         {steps: 2000, batch: 64, lr: 3e-3, backbone_lr: 1, distil: 0,
@@ -175,7 +196,7 @@ recipes:
       eps: 8/255
       pretrain:
         {backbone: same, frozen: false, steps: 20000, batch: 32, optimiser: sgd, lr: 0.004, weight_decay: 5e-4,
-         schedule: inverse, alignment: 1, rma_patch: 2, consistency: 0, neighbours: 0,
+         schedule: inverse, alignment: 1, rma_patch: 2, consistency: 0, neighbours: 0, target_augment: 1,
          augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
         {steps: 20000, batch: 128, optimiser: adam, lr: 0.0015, backbone_lr: 1, weight_decay: 0, schedule: constant,

@@ -56,8 +56,8 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
-        settings = dial.CONTEXT if _command is dial.dial else None
-        app.command(rich_help_panel=_panel, context_settings=settings)(_with_plain_errors(_command))
+        parser = dial.SpacedLists if _command is dial.dial else None
+        app.command(rich_help_panel=_panel, cls=parser)(_with_plain_errors(_command))
 app.command(hidden=True)(_with_plain_errors(check.watch))
 
 

@@ -54,8 +54,14 @@ class RunFolder:
                         draft.hardlink_to(file)
                 if not draft.exists():
                     shutil.copyfile(file, draft)
-        for name in before - files.keys():
+        # Leftovers inside these results would be read as part of them. Anything else is an earlier result, and stays.
+        stale = {
+            name
+            for name in before - files.keys()
+            if name.partition("/")[0] in {top.partition("/")[0] for top in results}
+        }
+        for name in stale:
             (self.path / name).unlink(missing_ok=True)
-        write_json(self._ledger, sorted(files))
+        write_json(self._ledger, sorted((before | files.keys()) - stale))
         for old in {*self.work.glob("stages/*"), *self.work.glob("resume/*")} - set(stages):
             remove(old)

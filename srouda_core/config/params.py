@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 from ..errors import UserError, suggestion
 from ..files import CORE
 from .names import check_domain, is_named
-from .schema import KINDS, Grid, Kind, Row, Settings
+from .schema import KINDS, Generalisation, Grid, Kind, Row, Settings
 
 Tree = dict[str, Any]
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -191,6 +191,14 @@ class Params:
             if row.teacher not in grid.teachers:
                 raise UserError(f"grid.rows: {row.name} needs the teacher '{row.teacher}'. Add it to grid.teachers.")
         return grid
+
+    def generalisation(self, flags: Tree) -> Generalisation:
+        settings = validate(Generalisation, merge(_mapping(self.tree["dial_flags"], "dial_flags"), flags), "--")
+        if shared := set(settings.te_d) & set(settings.tr_d or ()):
+            raise UserError(f"--tr_d: domain {min(shared)} is also in --te_d. A test domain must stay unseen.")
+        if not settings.training_domains:
+            raise UserError("--te_d leaves no domain to train on. Name fewer.")
+        return settings
 
     def check_watched(self) -> None:
         """DVC sees a changed image only below a path in `folders`."""

@@ -91,6 +91,7 @@ class Pretrain(Training):
     frozen: bool
     bottleneck: Count
     alignment: Weight
+    target_augment: Share
     rma: Share
     rma_patch: Positive
     consistency: Weight
@@ -150,6 +151,36 @@ class Settings(Section):
 
     def for_student(self) -> dict[str, Any]:
         return self.model_dump(exclude={"evaluate", "effort"})
+
+
+Colours = Annotated[list[Annotated[Count, Field(le=9)]], Field(min_length=1)]
+
+
+class Generalisation(Section):
+    """The flags of `dial`, spelt as DomainLab spells them."""
+
+    task: Literal["mnistcolor10"]
+    te_d: Colours
+    tr_d: Colours | None
+    model: Literal["erm", "diva"]
+    trainer: Literal["basic", "dial", "dial-published"]
+    nname: str
+    nname_dom: str
+    gamma_y: Annotated[float, Field(gt=0)]
+    gamma_d: Weight
+    gamma_reg: Weight | None
+    lr: Annotated[float, Field(gt=0)]
+    dial_steps_perturb: Count
+    dial_noise_scale: Weight
+    dial_lr: Weight
+    dial_epsilon: Eps
+    epos: Count
+    bs: BatchSize
+    seed: Seed
+
+    @property
+    def training_domains(self) -> list[int]:
+        return sorted(set(self.tr_d or set(range(10)) - set(self.te_d)))
 
 
 class Task(Section):

@@ -67,6 +67,10 @@ def _recolour(images: Tensor, strength: float) -> Tensor:
     return images * (1 + _either_way(images, strength))
 
 
+def weakened(settings: Augment, share: float) -> Augment:
+    return settings.model_copy(update={name: share * most for name, most in settings if name != "flip"})
+
+
 def augment(images: Tensor, settings: Augment) -> Tensor:
     # Strokes are bright on dark while they are changed, whichever way the image has them.
     if settings.stroke and images.shape[1] == 1:

@@ -16,16 +16,32 @@ REVIEW_STEPS = 7
 COLLAPSE_GAP, COLLAPSE_RATIO = 0.25, 0.5
 
 
-class Adversary(nn.Module):
+class LiveAttack:
     """Attacks the model as it is now, in eval mode, behind its pooling."""
+
+    def __init__(self, model: Classifier, precision: str) -> None:
+        self.network, device = model.network, model.network.mean.device
+        probe = model.pool(torch.rand(2, *model.input_shape, device=device))
+        self.frozen = Frozen(self.network, pick_precision(device, precision), probe)
+
+    def __call__(self, images: Tensor, targets: Tensor, ascent: Ascent, objective: Objective) -> Tensor:
+        self.frozen.refresh()
+        with evaluating(self.network):
+            return ascend(self.frozen, objective, images, targets, ascent)
+
+    def logits(self, images: Tensor) -> Tensor:
+        self.frozen.refresh()
+        with torch.no_grad(), evaluating(self.network):
+            return self.frozen(images)
+
+
+class Adversary(nn.Module):
+    """Chooses the budget and the steps of each training attack."""
 
     def __init__(self, model: Classifier, settings: Settings) -> None:
         super().__init__()
         self.eps, self.settings, self.steps = settings.eps, settings.self_train, settings.self_train.attack_steps
-        self._network = (model.network,)  # a tuple, so that it is not a submodule
-        device = model.network.mean.device
-        probe = model.pool(torch.rand(2, *model.input_shape, device=device))
-        self.frozen = Frozen(model.network, pick_precision(device, settings.precision), probe)
+        self.attack = LiveAttack(model, settings.precision)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.steps)
@@ -40,29 +56,19 @@ class Adversary(nn.Module):
             eps=eps, steps=steps, step_size=step_size, start="uniform" if self.settings.random_start else "clean"
         )
 
-    def run(self, images: Tensor, targets: Tensor, ascent: Ascent, objective: Objective) -> Tensor:
-        self.frozen.refresh()
-        with evaluating(self._network[0]):
-            return ascend(self.frozen, objective, images, targets, ascent)
-
     def forward(self, images: Tensor, targets: Tensor, step: Step, objective: Objective = log_odds_against) -> Tensor:
-        return self.run(images, targets, self.ascent(step.progress, self.steps), objective)
-
-    def predictions(self, images: Tensor) -> Tensor:
-        self.frozen.refresh()
-        with torch.no_grad(), evaluating(self._network[0]):
-            return self.frozen(images)
+        return self.attack(images, targets, self.ascent(step.progress, self.steps), objective)
 
     def is_due(self, step: Step) -> bool:
         return self.steps < REVIEW_STEPS and step.index % REVIEW_EVERY == REVIEW_EVERY - 1
 
     def review(self, images: Tensor, step: Step) -> None:
         """A model can learn to beat a short attack alone. A longer one undoes that, so training moves to it."""
-        labels = self.predictions(images).argmax(1)
+        labels = self.attack.logits(images).argmax(1)
 
         def standing(steps: int) -> float:
-            adversarial = self.run(images, labels, self.ascent(step.progress, steps), log_odds_against)
-            return float(step.average((self.predictions(adversarial).argmax(1) == labels).float().mean()))
+            adversarial = self.attack(images, labels, self.ascent(step.progress, steps), log_odds_against)
+            return float(step.average((self.attack.logits(adversarial).argmax(1) == labels).float().mean()))
 
         short, long = standing(self.steps), standing(REVIEW_STEPS)
         if short - long > COLLAPSE_GAP and long < COLLAPSE_RATIO * short:

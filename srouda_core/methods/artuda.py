@@ -19,7 +19,7 @@ class ARTUDA(Student):
 
     def update(self, batches: Batches, step: Step) -> None:
         images = self.view(batches["target"])
-        adversarial = self.adversary(images, self.adversary.predictions(images).softmax(1), step, cross_entropy)
+        adversarial = self.adversary(images, self.adversary.attack.logits(images).softmax(1), step, cross_entropy)
         source, target, attacked = self.outputs(self.view(batches["source"]), images, adversarial)
         weight = warm_up(step.progress)
         losses = {

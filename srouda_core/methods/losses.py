@@ -19,6 +19,10 @@ def warm_up(progress: float, steepness: float = 10) -> float:
     return 2 / (1 + math.exp(-steepness * progress)) - 1
 
 
+def one_hot(labels: Tensor, like: Tensor) -> Tensor:
+    return torch.zeros_like(like).scatter_(1, labels[:, None], 1)
+
+
 def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 

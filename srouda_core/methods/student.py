@@ -11,6 +11,7 @@ from ..errors import UserError, suggestion
 from ..models.classifier import Outputs, evaluating
 from .adversary import Adversary
 from .base import Batches, Method, Setup, Step, Stream, Trainable
+from .losses import one_hot
 
 
 class Student(Method):
@@ -50,9 +51,7 @@ class Student(Method):
         """Class probabilities; one-hot unless the labels are soft."""
         with torch.no_grad(), evaluating(self.views.net):
             logits: Tensor = self.views.net(self.views.target(target))
-        if self.settings.soft_labels:
-            return logits.softmax(1)
-        return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1)
+        return logits.softmax(1) if self.settings.soft_labels else one_hot(logits.argmax(1), logits)
 
     def review(self, batches: Batches, step: Step) -> None:
         if self.adversary.is_due(step):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..config.schema import Pretrain
-from ..data.augment import augment, mask_patches
+from ..data.augment import augment, mask_patches, weakened
 from ..data.shards import Batch
 from ..models.classifier import Classifier, Head, Network
 
@@ -29,7 +29,7 @@ class PixelViews:
 
     def masked(self, batch: Batch) -> Tensor:
         """Masks every other image, so that the teacher also learns from whole augmented ones."""
-        images = self.source(batch)
+        images = augment(self.target(batch), weakened(self.settings.augment, self.settings.target_augment))
         images[::2] = mask_patches(images[::2], self.settings.rma, self.settings.rma_patch)
         return images
 

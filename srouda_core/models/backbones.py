@@ -29,6 +29,13 @@ class Backbone:
     width: int
 
 
+class MeanOverPositions(nn.Module):
+    """Global average pooling whose gradient stays channels-last, which the layers before it need to be fast."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).mean((1, 2))
+
+
 def _block(inputs: int, outputs: int, kernel: int, stride: int, padding: int, dropout: float = 0) -> list[nn.Module]:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False)
     return [convolution, nn.BatchNorm2d(outputs), *([nn.Dropout2d(dropout)] if dropout else []), nn.ReLU(inplace=True)]
@@ -41,7 +48,7 @@ def _own(name: str, channels: int, side: int) -> tuple[list[nn.Module], int]:
     if name == "convnet":
         stages = [(channels, 32, 4, 2), (32, 64, 3, 2), (64, 64, 3, 1), (64, 128, 3, 2), (128, 128, 3, 1)]
         layers = [layer for stage in stages for layer in _block(*stage, padding=1)]
-        return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 128
+        return [*layers, MeanOverPositions()], 128
     if name == "dtn":
         layers = [*_block(channels, 64, 5, 2, 2, 0.1), *_block(64, 128, 5, 2, 2, 0.3), *_block(128, 256, 5, 2, 2, 0.5)]
         linear = nn.Linear(256 * ((side + 7) // 8) ** 2, 512)

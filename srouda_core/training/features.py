@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..config.schema import Settings
-from ..data.augment import augment, mask_patches
+from ..data.augment import augment, mask_patches, weakened
 from ..data.prepared import TrainingData
 from ..data.shards import ImageSet, to_device
 from ..files import CORE, file_fingerprint, fingerprint
@@ -70,12 +70,14 @@ def teacher_views(
         group.wait_for_all()
         return torch.cat([read_tensors(file, "features")[0]["features"] for file in files]).to(device)
 
+    changes = weakened(pretrain.augment, pretrain.target_augment)
+
     def masked(pixels: Tensor) -> Tensor:
-        return mask_patches(augment(pixels, pretrain.augment), pretrain.rma, pretrain.rma_patch)
+        return mask_patches(augment(pixels, changes), pretrain.rma, pretrain.rma_patch)
 
     return FeatureViews(
         teacher,
         features("source", data.source, lambda pixels: pixels),
         features("target", data.target, lambda pixels: pixels),
-        features("masked", data.target, masked, pretrain.augment, pretrain.rma, pretrain.rma_patch),
+        features("masked", data.target, masked, changes, pretrain.rma, pretrain.rma_patch),
     )

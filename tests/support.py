@@ -1,0 +1,106 @@
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from srouda_core.config.params import Params, parse_overrides
+from srouda_core.config.schema import Task
+from srouda_core.data.named import NAMED
+from srouda_core.data.prepare import Preparation
+from srouda_core.data.prepared import TrainingData
+from srouda_core.data.shards import ImageSet
+from srouda_core.progress import Progress
+from stages.app import app
+
+ROOT = Path(__file__).parent.parent
+CLI = [sys.executable, str(ROOT / "cli.py")]
+QUICK_VALUES = ["pretrain.steps=3", "self_train.steps=3", "pretrain.batch=8", "self_train.batch=8", "evaluate.sample=8"]
+QUICK = [word for value in [*QUICK_VALUES, "self_train.snapshots=1"] for word in ("--set", value)]
+
+
+def cli(*arguments, status=0):
+    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def shell(*command, cwd=None, status=0, **variables):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path} | variables
+    done = subprocess.run([str(word) for word in command], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+class Notes(Progress):
+    def __init__(self):
+        self.text = ""
+
+    def note(self, text):
+        self.text += text + "\n"
+
+
+def settings_with(*assignments, kind="digits"):
+    return Params.load(overrides=parse_overrides(assignments)).settings(kind)
+
+
+def metrics_of(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def same_weights(first, second):
+    first, second = load_file(first), load_file(second)
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+@cache
+def digits():
+    return NAMED["optdigits"].read()[0]
+
+
+def write_digit_folder(folder, start, names=("zero", "one", "two"), count=12):
+    images, labels = (array[start:] for array in digits())
+    for label, name in enumerate(names):
+        (folder / name).mkdir(parents=True)
+        for number, image in enumerate(images[labels == label][:count]):
+            Image.fromarray(image[0]).save(folder / name / f"{label}-{number}.png")
+    return folder
+
+
+def photo(seed, size=(120, 90)):
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def prepared(source, target, out, *assignments, target_test=None):
+    """The splits by name, and the notes."""
+    task, notes = Task(name="t", source=str(source), target=str(target), target_test=target_test), Notes()
+    Preparation(task, lambda kind: settings_with(*assignments, kind=kind).data, notes).write(Path(out))
+    splits = ("source_train", "source_test", "target_train", "target_test")
+    return {name: ImageSet.open(Path(out, name)) for name in splits}, notes.text
+
+
+def pixels(images):
+    return torch.cat(images.shards)
+
+
+def whole(images):
+    batch = images.batch(torch.arange(len(images)), torch.device("cpu"))
+    return batch.images, batch.labels
+
+
+def small_task(count=48):
+    images, labels = (torch.tensor(array) for array in digits())
+    images = images.repeat_interleave(4, 2).repeat_interleave(4, 3)
+    source, target = ImageSet.of(images[:count], labels[:count]), ImageSet.of(images[count : 2 * count])
+    return TrainingData(
+        "a", "b", "digits", "inductive", list("0123456789"), (1, 32, 32), source, target, torch.empty(0)
+    )

@@ -1,0 +1,183 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import whole
+from torch import nn
+from torch.nn import functional as F
+
+from srouda_core import attack, load_model
+from srouda_core.attacks import ensemble
+from srouda_core.attacks.ascent import input_gradient, log_odds_against, margin
+from srouda_core.attacks.verdict import verdict
+from srouda_core.benchmark.attacks import peers
+from srouda_core.errors import UserError
+from srouda_core.models.classifier import Architecture, Classifier, evaluating
+from srouda_core.models.frozen import Frozen
+
+ATTACKS = ["fgsm", "pgd10", "cw"]
+
+
+def small_model(channels=3, classes=4):
+    layers = [nn.Conv2d(channels, 6, 3, 2, 1), nn.BatchNorm2d(6), nn.ReLU(), nn.Dropout(), nn.AdaptiveAvgPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(24, classes))
+
+
+def accuracy(model, images, labels):
+    return (model(images).argmax(1) == labels).float().mean().item()
+
+
+@pytest.fixture
+def short_ensemble(monkeypatch):
+    """The real members, with few iterations."""
+    build = ensemble._members
+
+    def shortened(*arguments):
+        members = build(*arguments)
+        members.square.n_queries, members.fab.n_iter = 20, 3
+        members.apgd.n_iter = members.apgd_targeted.n_iter = 5
+        return members
+
+    monkeypatch.setattr(ensemble, "_members", shortened)
+
+
+@settings(max_examples=60)
+@given(
+    name=st.sampled_from([*ATTACKS, "autoattack"]),
+    shape=st.tuples(st.integers(1, 5), st.sampled_from([1, 3]), st.integers(5, 12), st.integers(5, 12)),
+    classes=st.integers(2, 11),
+    eps=st.one_of(st.just(0.0), st.floats(1e-4, 1)),
+    restarts=st.integers(1, 2),
+)
+def test_attacks_keep_the_ball_and_the_range_and_leave_the_model_alone(
+    short_ensemble, name, shape, classes, eps, restarts
+):
+    model = small_model(shape[1], classes).train()
+    model[3].eval()
+    model[0].weight.grad = torch.ones_like(model[0].weight)
+    before, images = copy.deepcopy(model), (torch.rand(shape) * 1.4 - 0.2).clamp(0, 1)
+    original, labels = images.clone(), copy.deepcopy(model).eval()(images).argmax(1)
+
+    adversarial = attack(model, images, labels, name, eps, restarts=restarts)
+
+    assert adversarial.shape == images.shape and not adversarial.requires_grad
+    assert (adversarial - images).abs().max() <= eps + 1e-6
+    assert 0 <= adversarial.min() <= adversarial.max() <= 1
+    assert torch.equal(images, original)
+    assert all(torch.equal(value, before.state_dict()[key]) for key, value in model.state_dict().items())
+    assert [module.training for module in model.modules()] == [module.training for module in before.modules()]
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert (model[0].weight.grad == 1).all() and model[-1].weight.grad is None
+
+
+@pytest.mark.parametrize("name", [*ATTACKS, "autoattack"])
+@pytest.mark.parametrize("eps", [0.004, 8 / 255])
+def test_linear_model_has_the_closed_form_robust_accuracy(short_ensemble, name, eps):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(48, 2)).requires_grad_(False)
+    images = (torch.rand(400, 3, 4, 4) * 1.2 - 0.1).clamp(0, 1)
+    labels = model(images).argmax(1)
+    towards_other = (model[1].weight[1 - labels] - model[1].weight[labels]).sign().view_as(images)
+    expected = model((images + eps * towards_other).clamp(0, 1)).argmax(1) == labels
+
+    assert 0.1 < expected.float().mean() < 0.99
+    assert torch.equal(model(attack(model, images, labels, name, eps)).argmax(1) == labels, expected)
+
+
+@pytest.mark.parametrize("file", ["model", "teacher"])
+@pytest.mark.parametrize("eps", [8 / 255, 0.1])
+def test_as_strong_as_the_peers(trained, test_set, file, eps):
+    model = load_model(trained / f"{file}.safetensors").requires_grad_(False)
+    images, labels = (part[:160] for part in whole(test_set))
+    theirs = min(accuracy(model, peer(images, labels), labels) for peer in peers(model, eps, 10).values())
+    assert accuracy(model, attack(model, images, labels, "pgd10", eps), labels) <= theirs + 2.1 / len(images)
+
+
+def test_log_odds_have_the_gradient_signs_of_cross_entropy():
+    model, images, labels = small_model().double().eval(), torch.rand(6, 3, 8, 8).double(), torch.randint(4, (6,))
+    ours, _ = input_gradient(model, log_odds_against, images, labels)
+    (plain,) = torch.autograd.grad(F.cross_entropy(model(images.requires_grad_()), labels), images)
+    assert torch.equal(ours.sign(), plain.sign())
+
+
+def test_margin_by_hand():
+    assert margin(torch.tensor([[1.0, 4, 2], [1, 4, 2]]), torch.tensor([1, 0])).tolist() == [-2, 3]
+
+
+def test_without_early_stops_the_attack_goes_on_raising_the_loss(student, test_set):
+    images, labels = (part[:64] for part in whole(test_set))
+    early, full = (attack(student, images, labels, "pgd10", 0.3, stop_early=flag) for flag in (True, False))
+    assert F.cross_entropy(student(full), labels) > 1.5 * F.cross_entropy(student(early), labels)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "shape"),
+    [("convnet", (1, 32, 32)), ("dtn", (3, 31, 31)), ("lenet", (1, 28, 28)), ("resnet18", (3, 45, 45))],
+)
+def test_folded_model_has_the_logits_and_gradients_of_the_original(backbone, shape):
+    model = Classifier(Architecture(backbone, shape[1], 16, ("a", "b", "c"), shape))
+    images, labels = torch.rand(4, *shape), torch.tensor([0, 1, 2, 0])
+    frozen = Frozen(model, torch.float32, images)
+    model(images)  # moves the batch-norm statistics
+    frozen.refresh()
+    assert frozen.module is not model
+    assert not any(
+        isinstance(module, nn.BatchNorm2d | nn.BatchNorm1d) and module in frozen.module.children()
+        for module in model.modules()
+    )
+    with evaluating(model):
+        for ours, theirs in zip(
+            *(input_gradient(each, margin, images, labels) for each in (frozen, model)), strict=True
+        ):
+            assert (ours - theirs).norm() < 2e-3 * theirs.norm()
+
+
+class Awkward(nn.Module):
+    """Branches on its input, works in place, and uses `view`, which channels-last breaks."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.linear = nn.Conv2d(3, 4, 3), nn.Linear(144, 3)
+
+    def forward(self, images):
+        if images.max() > 0:
+            images -= 0.5
+        return self.linear(self.convolution(images).view(len(images), -1))
+
+
+def test_models_that_cannot_be_traced_are_attacked_too():
+    model, images = Awkward(), torch.rand(16, 3, 8, 8)
+    labels = model(images.clone()).argmax(1)
+    with torch.inference_mode():
+        adversarial = attack(model, images, labels, "pgd10", 0.3)
+    assert (adversarial - images).abs().max() <= 0.3 + 1e-6
+    assert accuracy(model, adversarial.clone(), labels) == 0
+
+
+def test_autoattack_leaves_the_global_generator_unseeded(short_ensemble):
+    model, images = small_model().eval(), torch.rand(3, 3, 8, 8)
+    draws = []
+    for _ in range(2):
+        attack(model, images, model(images).argmax(1), "autoattack", 0.01)
+        draws.append(torch.rand(()))
+    assert draws[0] != draws[1]
+
+
+@pytest.mark.parametrize("change", [0.2, -0.06, float("nan")])
+def test_verdict_refuses_images_outside_the_ball_or_the_range(change):
+    images = torch.full((1, 3, 8, 8), 0.05)
+    with pytest.raises(RuntimeError, match="ε-ball"):
+        verdict(small_model().eval(), images, images + change, 0.1)
+
+
+def test_mistakes_are_named():
+    model, images, labels = small_model(), torch.rand(2, 3, 8, 8), torch.tensor([0, 1])
+    for arguments, message in [
+        ((images * 255, labels), r"\[0, 1\]"),
+        ((images, labels[:1]), "one class index"),
+        ((images, labels, "pgd"), "not an attack"),
+        ((images, labels, "pgd20", 8), "8/255"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            attack(model, *arguments)

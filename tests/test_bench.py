@@ -1,0 +1,21 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import cli
+
+from srouda_core.benchmark.timing import Timing, comparison
+
+
+def test_the_ratio_is_against_the_fastest_peers_median():
+    timings = {"srouda": Timing([1, 2, 9], None), "slow": Timing([20], None), "fast": Timing([5, 6, 7], None)}
+    row = comparison("work", timings, images=10)
+    assert (row["peer"], row["ratio"], row["images_per_second"]) == ("fast", 3, 5)
+
+
+def test_bench_writes_its_timings(monkeypatch):
+    monkeypatch.setattr("srouda_core.benchmark.steps.STEPS_A_ROUND", 1)
+    cli("bench", "--only", "step", "--rounds", 1, "--out", "bench.json")
+    (row,) = json.loads(Path("bench.json").read_text())["rows"]
+    ours, plain = (row["timings"][name]["seconds"][0] for name in ("srouda", "plain loop"))
+    assert row["ratio"] == pytest.approx(plain / ours) and row["matmul_share"] > 0

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+from support import cli, metrics_of, settings_with, whole
+from torch import nn
+
+from srouda_core.data.shards import ImageSet
+from srouda_core.evaluation.robustness import measure_robustness
+from srouda_core.evaluation.statistics import paired_p_value, wilson
+from srouda_core.evaluation.trial import Trial, seeded_sample
+from srouda_core.training.familiarity import unfamiliar_share
+
+
+class Rigged(nn.Module):
+    def __init__(self, model, before=lambda images: images, after=lambda logits: logits):
+        super().__init__()
+        self.model, self.before, self.after = model, before, after
+
+    def forward(self, images):
+        return self.after(self.model(self.before(images)))
+
+
+def measure(model, images, eps=0.1, *assignments):
+    trial = Trial(model.eval(), images, seeded_sample(images, 96, 0), torch.device("cpu"))
+    return measure_robustness(trial, settings_with("evaluate.attacks=pgd10", *assignments).evaluate, eps).metrics
+
+
+def failed(metrics):
+    return {name for name, check in metrics["checks"].items() if not check["passed"]}
+
+
+@given(st.integers(1, 5000).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
+def test_wilson_agrees_with_scipy(counts):
+    assert wilson(*counts) == pytest.approx(list(binomtest(*counts).proportion_ci(method="wilson")), abs=1e-9)
+
+
+@given(st.integers(0, 40), st.integers(1, 40))
+def test_paired_test_is_the_exact_binomial_one(wins, losses):
+    first, second = torch.tensor([1] * wins + [0] * losses + [1, 0]), torch.tensor([0] * wins + [1] * losses + [1, 0])
+    assert paired_p_value(first, second) == pytest.approx(binomtest(wins, wins + losses).pvalue)
+
+
+def test_honest_models_raise_no_alarm(student, test_set, trained):
+    assert not failed(metrics_of(trained))
+    assert not failed(measure(student, test_set))
+
+
+def test_scaled_logits_are_caught_and_gain_nothing(student, test_set):
+    scaled = measure(Rigged(student, after=lambda logits: 1000 * logits), test_set)
+    assert "gradients" in failed(scaled)
+    assert scaled["worst_case"]["accuracy"] <= measure(student, test_set)["worst_case"]["accuracy"] + 1 / 96
+
+
+@pytest.mark.parametrize("quantise", [lambda x: (x * 16).round() / 16, lambda x: (x.detach() * 16).round() / 16])
+def test_a_quantiser_is_caught(student, test_set, quantise):
+    assert {"gradients", "gradient_free"} <= failed(measure(Rigged(student, before=quantise), test_set, 0.2))
+
+
+def test_a_constant_prediction_is_caught_with_and_without_labels(student, test_set):
+    constant = Rigged(student, after=lambda logits: 0 * logits + torch.arange(10))
+    assert "class_coverage" in failed(measure(constant, test_set))
+    assert "class_coverage" in failed(measure(constant, ImageSet.of(test_set.shards[0])))
+
+
+def test_wrong_images_are_not_robust_and_the_worst_case_is_the_lowest(student, test_set):
+    images, _ = whole(test_set)
+    wrong = ImageSet.of(test_set.shards[0], student(images).topk(2).indices[:, 1])
+    assert measure(student, wrong)["attacks"]["pgd10"]["accuracy"] == 0
+    metrics = measure(student, test_set, 0.1, "evaluate.attacks=fgsm,pgd10,cw")
+    accuracies = [attack["accuracy"] for attack in metrics["attacks"].values()]
+    assert metrics["worst_case"]["accuracy"] <= min(accuracies) <= max(accuracies) < metrics["clean"]
+
+
+def test_metrics_hold_the_models_real_accuracy(student, test_set, trained):
+    images, labels = whole(test_set)
+    metrics = metrics_of(trained)
+    assert metrics["clean"] == pytest.approx((student(images).argmax(1) == labels).float().mean().item())
+    assert metrics["n"] == len(labels)
+    assert metrics["attacks"]["pgd20"]["accuracy"] > 0.7
+
+
+def test_limit_takes_a_seeded_sample_and_says_what_it_left_out(trained, test_set, tmp_path):
+    assert seeded_sample(test_set, 20, 0).tolist() == seeded_sample(test_set, 20, 0).tolist() != list(range(20))
+    options = ["--attack", "fgsm", "--attack", "cw", "--eps", "4/255", "--limit", 20, "--out", "m.json"]
+    output = cli("evaluate", "--model", trained / "model.safetensors", "--target", "optdigits", *options)
+    metrics = json.loads((tmp_path / "m.json").read_text())
+    assert (metrics["n"], list(metrics["attacks"]), metrics["eps"]) == (20, ["fgsm", "cw"], 4 / 255)
+    assert f"leaves out {len(test_set) - 20}" in output and "margin loss" in output
+
+
+def test_by_hand_gives_the_runs_figures(trained, tmp_path):
+    cli(
+        "evaluate",
+        "--model",
+        trained / "model.safetensors",
+        "--target",
+        "optdigits",
+        "--set",
+        "evaluate.sample=64",
+        "--out",
+        "metrics.json",
+    )
+    assert metrics_of(tmp_path).items() <= metrics_of(trained).items()
+
+
+def test_images_of_no_source_class_are_counted():
+    centres, labels = torch.randn(8, 32) + 2, torch.arange(300) % 5
+    source = centres[labels] + 0.2 * torch.randn(300, 32)
+    assert unfamiliar_share(source, labels, centres[labels] + 0.3 * torch.randn(300, 32) + 0.2) == 0
+    assert unfamiliar_share(source, labels, 2 * centres.mean(0) - centres[:5].mean(0) + 4 * torch.randn(300, 32)) > 0

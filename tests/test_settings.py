@@ -1,0 +1,118 @@
+import codecs
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import CLI, cli, settings_with, shell
+
+from srouda_core.config.names import parse_eps
+from srouda_core.config.params import Params, parse_overrides, shipped
+from srouda_core.config.schema import KINDS
+from srouda_core.errors import UserError
+
+CLEAN = "eps: 0.03137254901960784\npretrain:\n  lr: 0.001\n  steps: 1000\n"
+TYPED = "eps: 8/255\npretrain:\n  lr: 1e-3\n  steps: 1e3\n"
+
+
+def load(content, *assignments):
+    Path("mine.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return Params.load(Path("mine.yaml"), parse_overrides(assignments))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TYPED,
+        TYPED.replace("\n", "\r\n"),
+        codecs.BOM_UTF8 + TYPED.encode(),
+        TYPED.encode("utf-16"),
+        TYPED.replace("/", " / "),
+    ],
+)
+def test_files_as_people_save_them(content):
+    assert load(content).settings("digits") == load(CLEAN).settings("digits")
+
+
+@given(st.integers(0, 255))
+def test_fractions_and_decimals_agree(levels):
+    assert parse_eps(f"{levels}/255") == parse_eps(levels / 255) == levels / 255
+
+
+@given(
+    st.sampled_from(["eps", "effort", "pretrain.steps", "model", "evaluate.attacks", "data.kind", "preset"]),
+    st.text(max_size=12),
+)
+def test_any_value_is_taken_or_refused_with_a_message(key, text):
+    try:
+        assert 0 <= settings_with(f"{key}={text}").eps <= 1
+    except UserError as error:
+        assert key in str(error)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("eps: 8", "eps: .* write 8/255"),
+        ("eps: true", "eps: .*not a number"),
+        ("epss: 0.1", "epss: unknown key. Did you mean 'eps'"),
+        ("self_train: {stpes: null}", "self_train.stpes: unknown key. Did you mean 'steps'"),
+        ("pretrain: {augment: {rotat: 1}}", "pretrain.augment.rotat: .*'rotate'"),
+        ("pretrain: {steps: many}", "pretrain.steps: .*integer"),
+        ("pretrain: {frozen: no}", "pretrain.frozen: .*boolean"),
+        ("pretrain: {method: mmd}", "pretrain.method: .*'mdd'"),
+        ("pretrain: 3", "pretrain"),
+        ("preset: quick", "preset: .*fast, paper"),
+        ("evaluate: {attacks: [pgd]}", "evaluate.attacks.0: .*not an attack"),
+        ("students: {mine: {pretrain: {steps: 1}}}", "students.mine.pretrain: unknown key"),
+        ("grid: {tasks: [{name: a, source: mnsit, target: usps}]}", "source of a: .*'mnist'"),
+        ("grid: {tasks: [{name: a, source: mnist, targt: usps}]}", "grid.tasks.0.targt: .*'target'"),
+        ("grid: {rows: [{name: a, teacher: dan, student: srouda}]}", "Add it to grid.teachers"),
+        ("grid: {rows: [{name: 'a; rm', teacher: mdd, student: srouda}]}", "grid.rows.0.name"),
+        ("grid: {seeds: [1, 1]}", "grid.seeds: '1' is there 2 times"),
+        ("eps: 0.1\neps: 0.2", "duplicate key"),
+        ("[1, 2]", "key: value"),
+        ("a: &a [*a]", "limit"),
+        pytest.param("#" * 2**21, "limit of 1 MB", id="huge"),
+    ],
+)
+def test_mistakes_name_the_key_and_the_fix(content, message):
+    with pytest.raises(UserError, match=message):
+        load(content).grid()
+
+
+def test_later_layers_win_and_null_is_the_recipe():
+    content = "self_train: {steps: 7, batch: 9, lr: null}\nstudents: {mine: {self_train: {batch: 11, source_batch: 5}}}"
+    settings = load(content, "self_train.source_batch=3").settings("digits", "mdd", "mine").self_train
+    assert (settings.lr, settings.steps, settings.batch, settings.source_batch) == (
+        settings_with().self_train.lr,
+        7,
+        11,
+        3,
+    )
+
+
+def test_effort_scales_the_recipe_but_not_named_steps():
+    settings = settings_with("effort=0.5", "pretrain.steps=10")
+    assert (settings.pretrain.steps, settings.self_train.steps) == (10, settings_with().self_train.steps / 2)
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_every_shipped_variant_is_valid_and_digits_never_flip(preset):
+    params = Params.load(overrides={"preset": preset})
+    for kind in KINDS:
+        for group in ("teachers", "students"):
+            for name in shipped()[group]:
+                settings = params.settings(kind, **{group.removesuffix("s"): name})
+                assert settings.pretrain.augment.flip == settings.self_train.augment.flip == (kind != "digits")
+
+
+@pytest.mark.parametrize("options", [["--set", "eps=8"], ["--method", "srouad"], ["--set", "eps"], ["--target", "ups"]])
+def test_bad_settings_stop_before_any_work(options):
+    assert "Error: " in cli("run", "--source", "mnist5k", "--target", "optdigits", "--out", "out", *options, status=2)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("command", ["--help", "check"])
+def test_help_and_checks_do_not_load_torch(command):
+    assert " torch\n" not in shell(CLI[0], "-X", "importtime", CLI[1], command)
