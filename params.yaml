@@ -75,6 +75,7 @@ self_train:  # the student
   schedule: null
   attack_steps: null  # of the training attack; raised during the run if the model learns to beat it alone
   random_start: null
+  eps_margin: null  # added to eps for the training attack, which it at most triples
   eps_warmup: null  # share of the steps over which eps rises from 0
   soft_labels: null
   distil: null  # weight of the pull towards a frozen teacher's features
@@ -154,6 +155,7 @@ recipes:
         schedule: one-cycle
         attack_steps: 1
         random_start: true
+        eps_margin: 0
         eps_warmup: 0.2
         soft_labels: true
         meta: exact
@@ -200,7 +202,7 @@ recipes:
          augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
         {steps: 20000, batch: 128, optimiser: adam, lr: 0.0015, backbone_lr: 1, weight_decay: 0, schedule: constant,
-         attack_steps: 10, random_start: false, eps_warmup: 0, soft_labels: false, distil: 0,
+         attack_steps: 10, random_start: false, eps_margin: 0, eps_warmup: 0, soft_labels: false, distil: 0,
          meta: scalar, meta_every: 1, meta_weight: 1, anchor: false, teacher_lr: 0.001,
          augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 256}

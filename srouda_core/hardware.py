@@ -46,8 +46,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 def chunk_size(images: Tensor) -> int:
     """Images to pass through a model at once: on a CPU, as many as keep the activations in cache."""
-    budget = 1 << 22 if images.is_cuda else 1 << 17
-    return max(4, budget // images.shape[2:].numel())
+    pixels = images.shape[2:].numel()
+    return min(4096, max(8, (1 << 23) // pixels)) if images.is_cuda else min(128, max(4, 8 * 224 * 224 // pixels))
 
 
 def channels_last(images: Tensor) -> Tensor:

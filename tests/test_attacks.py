@@ -115,17 +115,14 @@ def test_without_early_stops_the_attack_goes_on_raising_the_loss(student, test_s
     ("backbone", "shape"),
     [("convnet", (1, 32, 32)), ("dtn", (3, 31, 31)), ("lenet", (1, 28, 28)), ("resnet18", (3, 45, 45))],
 )
-def test_folded_model_has_the_logits_and_gradients_of_the_original(backbone, shape):
+@pytest.mark.parametrize("batch", [3, 17])
+def test_folded_model_has_the_logits_and_gradients_of_the_original(backbone, shape, batch):
     model = Classifier(Architecture(backbone, shape[1], 16, ("a", "b", "c"), shape))
-    images, labels = torch.rand(4, *shape), torch.tensor([0, 1, 2, 0])
+    images, labels = torch.rand(batch, *shape), torch.randint(3, (batch,))
     frozen = Frozen(model, torch.float32, images)
     model(images)  # moves the batch-norm statistics
     frozen.refresh()
     assert frozen.module is not model
-    assert not any(
-        isinstance(module, nn.BatchNorm2d | nn.BatchNorm1d) and module in frozen.module.children()
-        for module in model.modules()
-    )
     with evaluating(model):
         for ours, theirs in zip(
             *(input_gradient(each, margin, images, labels) for each in (frozen, model)), strict=True
@@ -181,3 +178,18 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(UserError, match=message):
             attack(model, *arguments)
+
+
+@pytest.mark.parametrize("backbone", ["convnet", "dtn", "resnet18"])
+def test_the_fast_layout_trains_as_ordinary_layers_do(backbone):
+    model = Classifier(Architecture(backbone, 32, 0, ("a", "b", "c"), (3, 32, 32))).double()
+    plain, images = copy.deepcopy(model), torch.rand(16, 3, 32, 32).double()
+    for layer in plain.modules():
+        if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+            layer.__class__ = type(layer).__base__
+    for each in (model, plain):
+        torch.manual_seed(0)
+        each.network.backbone(images).square().sum().backward()
+    for ours, theirs in zip(model.network.backbone.parameters(), plain.network.backbone.parameters(), strict=True):
+        assert torch.allclose(ours.grad, theirs.grad, atol=1e-6)
+    assert all(torch.allclose(*pair) for pair in zip(model.buffers(), plain.buffers(), strict=True))

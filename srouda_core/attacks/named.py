@@ -30,7 +30,7 @@ class Attacker:
     def frozen(self, images: Tensor, exact: bool = False) -> Frozen:
         precision = torch.float32 if exact else pick_precision(images.device, self.precision)
         if precision not in self._frozen:
-            self._frozen[precision] = Frozen(self.model, precision, images[:2])
+            self._frozen[precision] = Frozen(self.model, precision, images[:1])
         return self._frozen[precision]
 
     def _fooled(self, images: Tensor, labels: Tensor) -> Tensor:

@@ -104,6 +104,7 @@ class SelfTrain(Training):
     source_batch: BatchSize
     attack_steps: Positive
     random_start: bool
+    eps_margin: Eps
     eps_warmup: Share
     soft_labels: bool
     distil: Weight

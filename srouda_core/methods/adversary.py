@@ -40,7 +40,8 @@ class Adversary(nn.Module):
 
     def __init__(self, model: Classifier, settings: Settings) -> None:
         super().__init__()
-        self.eps, self.settings, self.steps = settings.eps, settings.self_train, settings.self_train.attack_steps
+        self.settings, self.steps = settings.self_train, settings.self_train.attack_steps
+        self.eps = settings.eps + min(self.settings.eps_margin, 2 * settings.eps)
         self.attack = LiveAttack(model, settings.precision)
 
     def get_extra_state(self) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..config.names import OWN_BACKBONES
 from ..errors import UserError, suggestion
+from .layout import use_layout
 
 # The bare names mean the ImageNet weights that the field's tables use; timm's defaults are newer ones.
 ALIASES = {
@@ -30,10 +31,10 @@ class Backbone:
 
 
 class MeanOverPositions(nn.Module):
-    """Global average pooling whose gradient stays channels-last, which the layers before it need to be fast."""
+    """Global average pooling whose gradient is a broadcast; that of `mean` is a copy in a slow layout."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        return maps.permute(0, 2, 3, 1).mean((1, 2))
+        return maps.sum((2, 3)) / (maps.shape[2] * maps.shape[3])
 
 
 def _block(inputs: int, outputs: int, kernel: int, stride: int, padding: int, dropout: float = 0) -> list[nn.Module]:
@@ -80,6 +81,7 @@ def build_backbone(name: str, channels: int, side: int, weights: str = "none") -
     if name in OWN_BACKBONES:
         layers, width = _own(name, channels, side)
         module = nn.Sequential(*layers)
+        use_layout(module)
         if from_file:
             load_weights(module, Path(weights))
         return Backbone(module, (0.5,) * channels, (0.5,) * channels, width)
@@ -98,6 +100,9 @@ def build_backbone(name: str, channels: int, side: int, weights: str = "none") -
             f"model.safetensors from huggingface.co/timm/{full_name} elsewhere, and name it with --weights "
             "(the student's) or --teacher-weights."
         ) from None
+    if isinstance(model, timm.models.ResNet):  # other families may assume the usual strides
+        use_layout(model)
+        model.add_module("global_pool", MeanOverPositions())
     if from_file:
         load_weights(model, Path(weights))
     width = getattr(model, "head_hidden_size", model.num_features)

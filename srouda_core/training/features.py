@@ -25,7 +25,7 @@ FEATURE_CODE = (
     "data/augment.py",
     "models/backbones.py",
     "models/classifier.py",
-    "models/frozen.py",
+    "models/folded.py",
     "training/features.py",
 )
 

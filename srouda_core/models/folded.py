@@ -1,0 +1,117 @@
+"""A layer with fixed weights, the batch norm and ReLU behind it folded in."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..hardware import channels_last
+from .layout import as_maps, as_volume, suits_batch_inner
+
+# With this few input channels a strided convolution's own backward pass fills a fraction of each vector.
+FEW_CHANNELS = 4
+
+
+class Folded(nn.Module):
+    def __init__(self, layer: Any, norm: Any, relu: bool, precision: torch.dtype) -> None:
+        super().__init__()
+        self.originals, self.relu, self.precision = (layer, norm), relu, precision  # a tuple: not submodules
+        self.refresh()
+
+    @property
+    def layer(self) -> Any:
+        return self.originals[0]
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        layer, norm = self.originals
+        weight, bias = layer.weight, layer.bias
+        if norm is not None:
+            scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+            weight = weight * scale.view(-1, *[1] * (weight.dim() - 1))
+            bias = ((0 if bias is None else bias) - norm.running_mean) * scale + (norm.bias if norm.affine else 0)
+        self.weight = weight.detach().to(self.precision)
+        self.bias = None if bias is None else bias.detach().to(self.precision)
+        self.packed: dict[Any, Tensor] = {}
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        layer = self.layer
+        with torch.autocast(inputs.device.type, enabled=False):
+            inputs = inputs.to(self.precision)
+            if isinstance(layer, nn.Linear):
+                outputs = F.linear(inputs, self.weight, self.bias)
+            elif (
+                inputs.is_cpu and torch.backends.mkldnn.is_available() and (layer.groups, layer.dilation) == (1, (1, 1))
+            ):
+                return _PackedConvolution.apply(inputs, self)  # type: ignore[no-any-return]
+            else:
+                geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
+                outputs = F.conv2d(channels_last(inputs), self.weight, self.bias, *geometry)
+        return outputs.relu_() if self.relu else outputs
+
+
+class _PackedConvolution(torch.autograd.Function):
+    """oneDNN's convolution and its transpose, by the operators that torch.compile uses, with weights packed once."""
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor, folded: Folded) -> Tensor:
+        layer, inner = folded.layer, suits_batch_inner(folded.layer, maps)
+        inputs = as_volume(maps) if inner else channels_last(maps)
+        stride, padding, ones = [*layer.stride, *[1] * inner], [*layer.padding, *[0] * inner], [1] * (2 + inner)
+        weight = folded.weight[..., None] if inner else folded.weight
+        key = ("forward", inner, len(maps) > 2)  # the packing that suits a probe's batch may not suit a real one
+        if key not in folded.packed:
+            folded.packed[key] = torch.ops.mkldnn._reorder_convolution_weight(
+                weight, padding, stride, ones, 1, inputs.shape
+            )
+        activation = "relu" if folded.relu else "none"
+        outputs = torch.ops.mkldnn._convolution_pointwise(
+            inputs, folded.packed[key], folded.bias, padding, stride, ones, 1, activation, [], ""
+        )
+        outputs = as_maps(outputs).detach() if inner else outputs
+        spare = [
+            (size + 2 * pad - kernel) % step
+            for size, pad, kernel, step in zip(inputs.shape[2:], padding, weight.shape[2:], stride, strict=True)
+        ]
+        context.folded, context.inner, context.weight, context.size = folded, inner, weight, maps.shape[2:]
+        context.geometry = (padding, spare, stride, ones, 1)
+        context.save_for_backward(*[outputs] * folded.relu)
+        return outputs  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        folded, lay_out = context.folded, as_volume if context.inner else channels_last
+        given, gradient = gradient, lay_out(gradient)
+        if folded.relu:
+            # In place only in a copy of our own: autograd may have handed the same gradient to another branch.
+            into = {"grad_input": gradient} if gradient.data_ptr() != given.data_ptr() else {}
+            gradient = torch.ops.aten.threshold_backward(gradient, lay_out(context.saved_tensors[0]), 0, **into)
+        stride, kernel = folded.layer.stride, folded.layer.kernel_size
+        if (
+            not context.inner
+            and folded.layer.in_channels <= FEW_CHANNELS
+            and stride[0] == stride[1] > 1
+            and kernel[0] == kernel[1]
+        ):
+            return _stem_gradient(folded, gradient, context.size), None
+        key = ("backward", context.inner, len(gradient) > 2)
+        if key not in folded.packed:
+            pack = torch.ops.mkldnn._reorder_convolution_transpose_weight
+            folded.packed[key] = pack(context.weight, *context.geometry, gradient.shape)
+        spread = torch.ops.mkldnn._convolution_transpose_pointwise(
+            gradient, folded.packed[key], None, *context.geometry, "none", [], ""
+        )
+        return as_maps(spread) if context.inner else spread, None
+
+
+def _stem_gradient(folded: Folded, gradient: Tensor, size: tuple[int, int]) -> Tensor:
+    """One unstrided convolution with a channel for each phase of the stride, which fills the vectors."""
+    stride, (top, left) = folded.layer.stride[0], folded.layer.padding
+    if "phases" not in folded.packed:
+        spare = -folded.layer.kernel_size[0] % stride
+        by_phase = F.pixel_unshuffle(F.pad(folded.weight, (0, spare, 0, spare)), stride)
+        folded.packed["phases"] = channels_last(by_phase.transpose(0, 1).flip(2, 3))
+    phases = folded.packed["phases"]
+    spread = F.pixel_shuffle(F.conv2d(gradient, phases, padding=phases.shape[-1] - 1), stride)
+    return F.pad(spread, (-left, size[1] + left - spread.shape[3], -top, size[0] + top - spread.shape[2]))

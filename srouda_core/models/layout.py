@@ -1,0 +1,77 @@
+"""A memory layout that makes convolutions over small feature maps faster on a CPU.
+
+oneDNN's kernels run along a row of the image, and a row of four pixels starves them. With the batch as the
+innermost of three spatial axes they run along the batch, and skip the padding too. Outside a layer, tensors
+keep their N×C×H×W shape; only their strides differ.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+WIDEST_MAP = 8
+SMALLEST_BATCH = 16
+
+
+def suits_batch_inner(layer: nn.Conv2d, maps: Tensor) -> bool:
+    small = maps.shape[3] <= WIDEST_MAP * layer.stride[1] and len(maps) >= SMALLEST_BATCH
+    return small and maps.is_cpu and layer.groups == 1 and torch.backends.mkldnn.is_available()
+
+
+def is_batch_inner(maps: Tensor) -> bool:
+    return len(maps) > 1 and maps.permute(2, 3, 0, 1).is_contiguous()
+
+
+def as_volume(maps: Tensor) -> Tensor:
+    """N×C×H×W as one channels-last volume, 1×C×H×W×N."""
+    return maps.permute(2, 3, 0, 1).contiguous()[None].permute(0, 4, 1, 2, 3)
+
+
+def as_maps(volume: Tensor) -> Tensor:
+    return volume.squeeze(0).permute(3, 0, 1, 2)
+
+
+def is_plain(layer: nn.Conv2d) -> bool:
+    return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+
+
+class Conv2d(nn.Conv2d):
+    """Uses the layout in training. In eval mode it is an ordinary convolution, for exporters and other tools."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not (self.training and is_plain(self) and suits_batch_inner(self, maps)):
+            return super().forward(maps)
+        if maps.requires_grad and not is_batch_inner(maps):  # the layers before need their own layout back
+            maps = maps.view_as(maps)
+            maps.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+        stride, padding, dilation = (*self.stride, 1), (*map(int, self.padding), 0), (*self.dilation, 1)
+        return as_maps(F.conv3d(as_volume(maps), self.weight[..., None], self.bias, stride, padding, dilation))
+
+
+class _BackToMaps(torch.autograd.Function):
+    """A permutation that autograd does not take for a view: it would copy around each in-place ReLU of one."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        return rows.permute(3, 1, 0, 2).detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient.permute(2, 1, 3, 0)
+
+
+class BatchNorm2d(nn.BatchNorm2d):
+    """Keeps the layout. The statistics are the same, whichever of the other axes is called the batch."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not (self.training and is_batch_inner(maps)):
+            return super().forward(maps)
+        return _BackToMaps.apply(super().forward(maps.permute(2, 1, 3, 0)))  # type: ignore[no-any-return]
+
+
+def use_layout(module: nn.Module) -> None:
+    for layer in module.modules():
+        if type(layer) in (nn.Conv2d, nn.BatchNorm2d):
+            layer.__class__ = Conv2d if isinstance(layer, nn.Conv2d) else BatchNorm2d
