@@ -50,7 +50,7 @@ pretrain:  # the teacher
   rma: 0.25  # share of patches that random masked augmentation blacks out
   rma_patch: null  # their side, in pixels
   consistency: null  # weight of the teacher's own labels on masked images
-  confidence: 0.95  # what such a label needs to count
+  confidence: null  # what such a label needs to count
   neighbours: null  # spread those labels over this many nearest images; needs `frozen`
   augment:  # the most of each change
     rotate: null  # degrees
@@ -118,11 +118,15 @@ dial_flags:  # of the `dial` command
   bs: 100
   seed: 0
 
-# What rows choose from. A teacher may change `pretrain` and `model`; a student `self_train`, `model`, `eps` and `evaluate`.
+# What rows choose from. A teacher may change `pretrain` and `model`; a student `self_train`, `model` and `eps`.
+# Either may have an `effort`, which further multiplies the steps of its own stage.
 teachers:
   mdd: {}
   no-rma: {pretrain: {rma: 0}}
   untrained: {pretrain: {steps: 0}}
+  poor: {effort: 0.05}
+  no-consistency: {pretrain: {consistency: 0}}
+  no-alignment: {pretrain: {alignment: 0}}
   erm: {pretrain: {method: erm}}
   dan: {pretrain: {method: dan}}
   dann: {pretrain: {method: dann}}
@@ -142,20 +146,163 @@ students:
   artuda: {self_train: {method: artuda}}
   dart: {self_train: {method: dart}}
   tarot: {self_train: {method: tarot}}
+  # The rivals' steps cost more, so in SRoUDA's time they take fewer.
+  dial-timed: {self_train: {method: dial}, effort: 0.8}
+  artuda-timed: {self_train: {method: artuda}, effort: 0.55}
+  dart-timed: {self_train: {method: dart}, effort: 0.7}
+  tarot-timed: {self_train: {method: tarot}, effort: 0.45}
+  wide-eps: {eps: 0.3}
+
+# Ready grids. Run one with: dvc exp run -S 'grid=${tables.table2}'
+tables:
+  digits:  # the headline figures
+    tasks:
+      - {name: mnist-usps, source: mnist, target: usps}
+      - {name: usps-mnist, source: usps, target: mnist}
+      - {name: mnist5k-optdigits, source: mnist5k, target: optdigits}
+    seeds: [0, 1, 2]
+    teachers: [mdd]
+    rows:
+      - {name: srouda, teacher: mdd, student: srouda}
+  table1:  # the paper's Table 1
+    tasks:
+      - {name: amazon-webcam, source: amazon, target: webcam}
+      - {name: dslr-webcam, source: dslr, target: webcam}
+      - {name: amazon-dslr, source: amazon, target: dslr}
+      - {name: dslr-amazon, source: dslr, target: amazon}
+      - {name: webcam-dslr, source: webcam, target: dslr}
+      - {name: webcam-amazon, source: webcam, target: amazon}
+    seeds: [0]
+    teachers: [mdd]
+    rows:
+      - {name: undefended, teacher: mdd, student: undefended}
+      - {name: source-at, teacher: mdd, student: source-at}
+      - {name: at-uda, teacher: mdd, student: at-uda}
+      - {name: uda-at, teacher: mdd, student: uda-at}
+      - {name: rfa, teacher: mdd, student: rfa}
+      - {name: srouda, teacher: mdd, student: srouda}
+  table2:  # Table 2
+    tasks:
+      - {name: mnist-usps, source: mnist, target: usps}
+      - {name: usps-mnist, source: usps, target: mnist}
+      - {name: svhn-mnist, source: svhn, target: mnist}
+      - {name: cifar10-stl10, source: cifar10, target: stl10}
+      - {name: stl10-cifar10, source: stl10, target: cifar10}
+    seeds: [0]
+    teachers: [mdd]
+    rows:
+      - {name: undefended, teacher: mdd, student: undefended}
+      - {name: source-at, teacher: mdd, student: source-at}
+      - {name: at-uda, teacher: mdd, student: at-uda}
+      - {name: uda-at, teacher: mdd, student: uda-at}
+      - {name: srouda, teacher: mdd, student: srouda}
+  table2-usps:  # its first two tasks
+    tasks:
+      - {name: mnist-usps, source: mnist, target: usps}
+      - {name: usps-mnist, source: usps, target: mnist}
+    seeds: [0]
+    teachers: [mdd]
+    rows:
+      - {name: undefended, teacher: mdd, student: undefended}
+      - {name: source-at, teacher: mdd, student: source-at}
+      - {name: at-uda, teacher: mdd, student: at-uda}
+      - {name: uda-at, teacher: mdd, student: uda-at}
+      - {name: srouda, teacher: mdd, student: srouda}
+  table3:  # Table 3, with -S 'evaluate.attacks=[fgsm,pgd10,pgd20,cw]'
+    tasks:
+      - {name: stl10-cifar10, source: stl10, target: cifar10}
+    seeds: [0]
+    teachers: [mdd]
+    rows:
+      - {name: undefended, teacher: mdd, student: undefended}
+      - {name: source-at, teacher: mdd, student: source-at}
+      - {name: at-uda, teacher: mdd, student: at-uda}
+      - {name: uda-at, teacher: mdd, student: uda-at}
+      - {name: srouda, teacher: mdd, student: srouda}
+  table4:  # Table 4
+    tasks:
+      - {name: webcam-amazon, source: webcam, target: amazon}
+      - {name: dslr-amazon, source: dslr, target: amazon}
+    seeds: [0]
+    teachers: [untrained, mdd, no-rma]
+    rows:
+      - {name: no-pretraining, teacher: untrained, student: srouda}
+      - {name: no-meta, teacher: mdd, student: no-meta}
+      - {name: no-rma, teacher: no-rma, student: srouda}
+      - {name: srouda, teacher: mdd, student: srouda}
+  table5:  # Table 5
+    tasks:
+      - {name: webcam-dslr, source: webcam, target: dslr}
+      - {name: dslr-amazon, source: dslr, target: amazon}
+    seeds: [0]
+    teachers: [dan, dann, jan, cdan, mdd]
+    rows:
+      - {name: dan, teacher: dan, student: srouda}
+      - {name: dann, teacher: dann, student: srouda}
+      - {name: jan, teacher: jan, student: srouda}
+      - {name: cdan, teacher: cdan, student: srouda}
+      - {name: srouda, teacher: mdd, student: srouda}
+  alignment:  # the teachers alone
+    tasks:
+      - {name: mnist-usps, source: mnist, target: usps}
+      - {name: usps-mnist, source: usps, target: mnist}
+    seeds: [0]
+    teachers: [erm, dan, dann, jan, cdan, mdd]
+    rows:
+      - {name: erm-teacher, teacher: erm, student: undefended}
+      - {name: dan-teacher, teacher: dan, student: undefended}
+      - {name: dann-teacher, teacher: dann, student: undefended}
+      - {name: jan-teacher, teacher: jan, student: undefended}
+      - {name: cdan-teacher, teacher: cdan, student: undefended}
+      - {name: mdd-teacher, teacher: mdd, student: undefended}
+  meta:  # the forms of the meta step, from a good teacher and a poor one
+    tasks:
+      - {name: mnist5k-optdigits, source: mnist5k, target: optdigits}
+    seeds: [0, 1, 2]
+    teachers: [poor, mdd]
+    rows:
+      - {name: poor-no-meta, teacher: poor, student: no-meta}
+      - {name: poor-scalar, teacher: poor, student: scalar-meta}
+      - {name: poor-exact, teacher: poor, student: srouda}
+      - {name: no-meta, teacher: mdd, student: no-meta}
+      - {name: scalar-meta, teacher: mdd, student: scalar-meta}
+      - {name: srouda, teacher: mdd, student: srouda}
+  rivals:  # at equal time for the second stage
+    tasks:
+      - {name: mnist-usps, source: mnist, target: usps}
+      - {name: usps-mnist, source: usps, target: mnist}
+      - {name: amazon-webcam, source: amazon, target: webcam}
+    seeds: [0]
+    teachers: [mdd]
+    rows:
+      - {name: dial, teacher: mdd, student: dial-timed}
+      - {name: artuda, teacher: mdd, student: artuda-timed}
+      - {name: dart, teacher: mdd, student: dart-timed}
+      - {name: tarot, teacher: mdd, student: tarot-timed}
+      - {name: srouda, teacher: mdd, student: srouda}
+  wide-eps:  # the field's usual budget for digits
+    tasks:
+      - {name: mnist-usps, source: mnist, target: usps}
+      - {name: usps-mnist, source: usps, target: mnist}
+    seeds: [0]
+    teachers: [mdd]
+    rows:
+      - {name: wide-eps, teacher: mdd, student: wide-eps}
 
 # For each preset: `all`, then the kind of data. dvc.yaml names these sections, so a new preset needs the same ones.
 recipes:
   fast:
     all:
       eps: 8/255
-      pretrain: {optimiser: adamw, backbone_lr: 1, weight_decay: 0.05, schedule: one-cycle, batch: 64, consistency: 1, target_augment: 0.7}
+      pretrain:
+        {optimiser: adamw, backbone_lr: 1, weight_decay: 0.05, schedule: one-cycle, batch: 64,
+         consistency: 1, confidence: 0.9, target_augment: 0.7}
       self_train:
         optimiser: adamw
         weight_decay: 0.05
         schedule: one-cycle
         attack_steps: 1
         random_start: true
-        eps_margin: 0
         eps_warmup: 0.2
         soft_labels: true
         meta: exact
@@ -167,10 +314,10 @@ recipes:
       data: {size: 32}
       model: {backbone: convnet, resolution: 32}
       pretrain:
-        {backbone: same, frozen: false, bottleneck: 0, steps: 2000, lr: 8e-3, alignment: 1, rma_patch: 2, neighbours: 0,
-         augment: {rotate: 17, zoom: 0.35, stretch: 0.5, shear: 0.3, shift: 0.12, warp: 0.06, stroke: 1, colour: 0, flip: false}}
+        {backbone: same, frozen: false, bottleneck: 0, steps: 2400, lr: 8e-3, alignment: 0.5, rma_patch: 2, neighbours: 0,
+         augment: {rotate: 17, zoom: 0.3, stretch: 0.4, shear: 0.3, shift: 0.12, warp: 0.06, stroke: 1, colour: 0, flip: false}}
       self_train:
-        {steps: 2000, batch: 64, lr: 3e-3, backbone_lr: 1, distil: 0,
+        {steps: 2400, batch: 64, lr: 6e-3, backbone_lr: 1, distil: 0, eps_margin: 0.05,
          augment: {rotate: 10, zoom: 0.1, stretch: 0.1, shear: 0.15, shift: 0.08, warp: 0.04, stroke: 0, colour: 0, flip: false}}
       evaluate: {sample: 256}
     thumbnails:
@@ -180,7 +327,7 @@ recipes:
         {backbone: same, frozen: false, bottleneck: 0, steps: 6000, lr: 5e-3, alignment: 1, rma_patch: 2, neighbours: 0,
          augment: {rotate: 10, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.2, warp: 0, stroke: 0, colour: 0.3, flip: true}}
       self_train:
-        {steps: 6000, batch: 64, lr: 3e-3, backbone_lr: 1, distil: 0,
+        {steps: 6000, batch: 64, lr: 6e-3, backbone_lr: 1, distil: 0, eps_margin: 0,
          augment: {rotate: 5, zoom: 0.1, stretch: 0, shear: 0, shift: 0.2, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 256}
     photos:
@@ -190,7 +337,7 @@ recipes:
         {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 2e-3, alignment: 0.2, rma_patch: 28, neighbours: 10,
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
-        {steps: 2000, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5,
+        {steps: 2000, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 0,
          augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 48}
   paper:
@@ -198,7 +345,7 @@ recipes:
       eps: 8/255
       pretrain:
         {backbone: same, frozen: false, steps: 20000, batch: 32, optimiser: sgd, lr: 0.004, weight_decay: 5e-4,
-         schedule: inverse, alignment: 1, rma_patch: 2, consistency: 0, neighbours: 0, target_augment: 1,
+         schedule: inverse, alignment: 1, rma_patch: 2, consistency: 0, confidence: 0.95, neighbours: 0, target_augment: 1,
          augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
         {steps: 20000, batch: 128, optimiser: adam, lr: 0.0015, backbone_lr: 1, weight_decay: 0, schedule: constant,

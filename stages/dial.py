@@ -58,7 +58,7 @@ def dial(
     assignments: Assignments = None,
 ) -> None:
     """Train on several domains and test on unseen ones, with DomainLab's flags. Defaults: dial_flags in params.yaml."""
-    flags = {
+    flags: dict[str, Any] = {
         "te_d": te_d or None,
         "tr_d": tr_d or None,
         "task": task,

@@ -103,8 +103,8 @@ def _show_plan(trainer: "Trainer") -> None:
     settings, data, pretrain = trainer.settings, trainer.data, trainer.settings.pretrain
     teacher = settings.model.backbone if pretrain.backbone == "same" else pretrain.backbone
     lines = [
-        f"Data: {len(data.source):,} source and {len(data.target):,} target images to train on, {len(data.classes)} classes, "
-        f"taken as {data.kind} at {'×'.join(map(str, data.input_shape))}.",
+        f"Data: {len(data.source):,} source and {len(data.target):,} target images to train on, "
+        f"{len(data.classes)} classes, taken as {data.kind} at {'×'.join(map(str, data.input_shape))}.",
         f"Teacher: {'frozen ' if pretrain.frozen else ''}{teacher}, {pretrain.method}, {pretrain.steps:,} steps. "
         f"Student: {settings.model.backbone}, {settings.self_train.method}, {settings.self_train.steps:,} steps.",
         f"Training should take about {clock(estimated_seconds(settings, data))} on {describe(pick_device())}.",

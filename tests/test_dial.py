@@ -56,7 +56,8 @@ def test_domains_show_the_same_digits_in_their_own_colours():
 @pytest.mark.data
 def test_the_documents_flags_and_a_checkpoint_that_evaluates():
     flags = "--te_d 0 1 --tr_d 3 7 --task=mnistcolor10 --model=diva --nname=conv_bn_pool_2 --nname_dom=conv_bn_pool_2"
-    flags += " --gamma_y=7e5 --gamma_d=1e5 --trainer=dial --dial_steps_perturb=1 --keep_model --epos 1 --set evaluate.limit=16"
+    flags += " --gamma_y=7e5 --gamma_d=1e5 --trainer=dial --dial_steps_perturb=1"
+    flags += " --keep_model --epos 1 --set evaluate.limit=16"
     cli("dial", *flags.split())
     metrics = metrics_of(Path("dial-out"))
     assert (list(metrics["domains"]), metrics["flags"]["tr_d"]) == (["0", "1"], [3, 7])

@@ -33,7 +33,7 @@ def test_a_second_run_repeats_nothing_and_a_new_attack_no_training(quick_run):
     assert "pretrain:" in quick_run()
     assert not re.search("read|pretrain:|self-train:|pgd20:", quick_run())
     output = quick_run("--set", "evaluate.attacks=fgsm")
-    assert "fgsm:" in output and "train:" not in output and list(metrics_of(Path("out"))["attacks"]) == ["fgsm"]
+    assert "checks:" in output and "train:" not in output and list(metrics_of(Path("out"))["attacks"]) == ["fgsm"]
 
 
 def test_without_labels_nothing_is_called_accuracy(quick_run, tmp_path):

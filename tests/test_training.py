@@ -37,7 +37,8 @@ run = loop.Loop.run
 def keeping_weights(self, *arguments):
     history = run(self, *arguments)
     from safetensors.torch import save_file
-    save_file({{k: v.contiguous() for k, v in self.method.state_dict().items()}}, f"{{self.name}}-{{group.rank()}}.safetensors")
+    state = {{key: value.contiguous() for key, value in self.method.state_dict().items()}}
+    save_file(state, f"{{self.name}}-{{group.rank()}}.safetensors")
     return history
 loop.Loop.run = keeping_weights
 from stages.app import main

@@ -31,7 +31,7 @@ class PlainLoop:
 
     def __init__(self, model: Classifier, settings: Settings) -> None:
         layers = [*deepcopy(model.network.backbone).children(), deepcopy(model.network.head.linear)]
-        self.student = nn.Sequential(*layers).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.student = nn.Sequential(*layers).to(memory_format=torch.contiguous_format)
         self.teacher, self.settings = deepcopy(self.student), settings
         self.student_optimiser = torch.optim.Adam(self.student.parameters(), settings.self_train.lr)
         self.teacher_optimiser = torch.optim.SGD(self.teacher.parameters(), settings.self_train.teacher_lr, 0.9)
@@ -39,7 +39,7 @@ class PlainLoop:
     def attack(self, images: Tensor, labels: Tensor) -> Tensor:
         eps, adversarial = self.settings.eps, images.clone()
         for _ in range(self.settings.self_train.attack_steps):
-            adversarial.requires_grad_()
+            adversarial = adversarial.requires_grad_().clone()  # the operation counter cannot follow a leaf
             (gradient,) = torch.autograd.grad(F.cross_entropy(self.student(adversarial), labels), adversarial)
             adversarial = (
                 (adversarial.detach() + eps / 4 * gradient.sign()).clamp(images - eps, images + eps).clamp(0, 1)

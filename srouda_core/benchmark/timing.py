@@ -28,7 +28,7 @@ class Timing:
 
 
 def seconds_of(work: Work) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait: Work = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     wait()
     started = perf_counter()
     work()

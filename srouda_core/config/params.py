@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from ..errors import UserError, suggestion
 from ..files import CORE
 from .names import check_domain, is_named
-from .schema import KINDS, Generalisation, Grid, Kind, Row, Settings
+from .schema import KINDS, Effort, Generalisation, Grid, Kind, Row, Settings
 
 Tree = dict[str, Any]
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -22,7 +23,7 @@ MAX_PARAMS_BYTES = 1 << 20
 MAX_PARAMS_VALUES = 200_000
 SETTING_KEYS = tuple(key for key in Settings.model_fields if key != "seed")
 # What each kind of variant may change: DVC would miss any other change, or apply it to the wrong stage.
-VARIANT_KEYS = {"teachers": ("pretrain", "model"), "students": ("self_train", "model", "eps", "evaluate")}
+VARIANT_KEYS = {"teachers": ("pretrain", "model", "effort"), "students": ("self_train", "model", "eps", "effort")}
 
 
 def parse_yaml(content: bytes | str, origin: str) -> Any:
@@ -151,10 +152,15 @@ class Params:
 
     def settings(self, kind: Kind, teacher: str | None = None, student: str | None = None) -> Settings:
         """The recipe, then the user's values, the row and the overrides."""
-        layers = [{key: self.tree[key] for key in SETTING_KEYS}, {"seed": 0}]
-        layers += [self._layer("teachers", teacher, "teacher")] if teacher else []
-        layers += [self._layer("students", student, "student")] if student else []
-        chosen = reduce(merge, [*layers, self.overrides])
+        variants = {
+            "pretrain": dict(self._layer("teachers", teacher, "teacher")) if teacher else {},
+            "self_train": dict(self._layer("students", student, "student")) if student else {},
+        }
+        efforts = {
+            stage: validate(Effort, {"effort": variant.pop("effort", 1)}).effort for stage, variant in variants.items()
+        }
+        own = {key: self.tree[key] for key in SETTING_KEYS} | {"seed": 0}
+        chosen = reduce(merge, [own, *variants.values(), self.overrides])
         recipes = self._layer("recipes", chosen["preset"], "preset")
         _only_known(recipes, ["all", *KINDS], f"recipes.{chosen['preset']}.")
         parts = [_mapping(recipes.get(part), f"recipes.{chosen['preset']}.{part}") for part in ("all", kind)]
@@ -162,8 +168,8 @@ class Params:
         settings = validate(Settings, merge(recipe, chosen))
         # Effort scales the recipe's schedule; steps that the user names are taken as given.
         scaled = {
-            stage: {"steps": round(getattr(settings, stage).steps * settings.effort)}
-            for stage in ("pretrain", "self_train")
+            stage: {"steps": round(getattr(settings, stage).steps * settings.effort * effort)}
+            for stage, effort in efforts.items()
             if chosen[stage]["steps"] is None
         }
         return validate(Settings, merge(merge(recipe, chosen), scaled))

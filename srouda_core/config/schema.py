@@ -130,11 +130,14 @@ class Evaluate(Section):
     sample: Annotated[Count, Field(ge=8)]
 
 
-class Settings(Section):
+class Effort(Section):
+    effort: Annotated[float, Field(gt=0)]
+
+
+class Settings(Effort):
     preset: str
     seed: Seed
     eps: Eps
-    effort: Annotated[float, Field(gt=0)]
     precision: Literal["auto", "bf16", "fp32"]
     data: Data
     model: Model

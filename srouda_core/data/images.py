@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 Pixels = NDArray[np.uint8]
 Shape = tuple[int, int, int]
@@ -85,6 +85,6 @@ def read_each(read: Callable[[Path], Result], paths: Iterable[Path]) -> Iterator
 
 def describe_failures(failures: Iterable[tuple[Path, Exception]]) -> str:
     def reason(error: Exception) -> str:
-        return "empty, or not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)
+        return "empty, or not an image" if isinstance(error, UnidentifiedImageError) else str(error)
 
     return "\n".join(f"  {path}: {reason(error)}" for path, error in failures)

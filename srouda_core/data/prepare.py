@@ -117,7 +117,7 @@ class Preparation:
 
 
 def _with_labels(domain: Decoded, indices: Indices) -> Indices:
-    return indices[domain.labels[indices] != UNLABELLED]
+    return np.extract(domain.labels[indices] != UNLABELLED, indices)
 
 
 def _is_grey(pixels: Any) -> bool:

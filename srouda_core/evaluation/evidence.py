@@ -151,7 +151,7 @@ def gather_evidence(
         "unsure.confidence": trial.confidence[unsure],
     }
     tensors |= features | _gallery("held", trial, robustness.held) | _gallery("fell", trial, robustness.fell)
-    record = {"classes": model.classes, "over_eps": over_eps, "curves": curves, "histories": histories}
+    record: dict[str, Any] = {"classes": model.classes, "over_eps": over_eps, "curves": curves, "histories": histories}
     record |= {"sample": min(sample, len(trial.rows)), "hardware": describe(trial.device)}
     with replacing(folder) as draft:
         write_json(draft / "metrics.json", metrics)

@@ -1,5 +1,7 @@
 """A domain discriminator that sees features and predictions together (Long et al. 2018)."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -28,7 +30,7 @@ class CDAN(Alignment):
         probabilities = outputs.logits.detach().softmax(1)
         if self.exact:
             return (probabilities[:, :, None] * outputs.features[:, None]).flatten(1)
-        return (outputs.features @ self.feature_map) * (probabilities @ self.class_map) * RANDOM_WIDTH**-0.5
+        return (outputs.features @ self.feature_map) * (probabilities @ self.class_map) / math.sqrt(RANDOM_WIDTH)
 
     def discrepancy(self, source: Outputs, target: Outputs, progress: float) -> Losses:
         weight = self.settings.alignment * warm_up(progress)

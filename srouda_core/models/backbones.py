@@ -1,5 +1,6 @@
 """Feature extractors: four small ones that train from scratch, and any of timm's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,7 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
     from safetensors.torch import load_file
 
     try:
-        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        state: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         state = state.get("model", state.get("state_dict", state))
         # The robustness library's files and our own checkpoints wrap the backbone.
         for prefix in ("module.model.", "network.backbone.", "module."):
@@ -149,7 +150,7 @@ def load_weights(module: nn.Module, path: Path) -> None:
     module.load_state_dict(state, strict=False)
 
 
-def stage_outputs(backbone: Any) -> list[nn.Module]:
+def stage_outputs(backbone: Any) -> Sequence[nn.Module]:
     """The modules that end the last four stages."""
     if isinstance(backbone, nn.Sequential):
         return [layer for layer in backbone if isinstance(layer, nn.ReLU)][-4:]

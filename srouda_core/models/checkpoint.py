@@ -40,7 +40,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     tensors, record = read_tensors(path, "model")
     seen = tensors.pop("seen", torch.empty(0, dtype=torch.int64))
     try:
-        fields = {
+        fields: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in record["architecture"].items()
         }
         with seeded(0, torch.device("cpu")):  # initial weights must not use up the caller's random numbers

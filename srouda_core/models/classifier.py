@@ -87,7 +87,7 @@ class Classifier(nn.Module):
         if remainder:
             self.pool = nn.AdaptiveAvgPool2d(architecture.resolution)
         self.network = Network(architecture, weights)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def outputs(self, pixels: Tensor) -> Outputs:
         return self.network.outputs(self.pool(pixels))

@@ -77,7 +77,7 @@ class _PackedConvolution(torch.autograd.Function):
         context.folded, context.inner, context.weight, context.size = folded, inner, weight, maps.shape[2:]
         context.geometry = (padding, spare, stride, ones, 1)
         context.save_for_backward(*[outputs] * folded.relu)
-        return outputs  # type: ignore[no-any-return]
+        return outputs
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:

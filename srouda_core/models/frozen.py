@@ -74,9 +74,9 @@ class Frozen:
         self.precision = precision
         with evaluating(model), computing_in(model, torch.float32), torch.no_grad():
             expected = model(probe.clone())
-            for build in (lambda: _fold(model, precision), lambda: model):
+            for folds in (True, False):
                 try:
-                    self.module: nn.Module = build()
+                    self.module: nn.Module = _fold(model, precision) if folds else model
                     error = (self(probe.clone()) - expected).square().mean().sqrt()
                 except Exception:  # tracing and channels-last fail on other people's models in many ways
                     continue

@@ -91,7 +91,7 @@ def _confusion(axes: Any, evaluation: Evaluation) -> None:
     shown = mistakes.argsort(descending=True, stable=True)[:CONFUSION_CLASSES].sort().values
     counts = (labels[:, None] == shown).float().T @ (predictions[:, None] == shown).float()
     totals = labels.bincount(minlength=len(classes))[shown].clamp(min=1)
-    axes.imshow((counts / totals[:, None]).sqrt(), cmap="Blues", vmin=0, vmax=1)
+    axes.imshow((counts / totals[:, None]).sqrt().numpy(), cmap="Blues", vmin=0, vmax=1)
     size = 8 if len(shown) <= 12 else 6
     for true, given in counts.nonzero().tolist():
         colour = "white" if counts[true, given] > totals[true] / 2 else "black"
