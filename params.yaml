@@ -271,6 +271,16 @@ tables:
     tasks:
       - {name: mnist-usps, source: mnist, target: usps}
       - {name: usps-mnist, source: usps, target: mnist}
+    seeds: [0]
+    teachers: [mdd]
+    rows:
+      - {name: dial, teacher: mdd, student: dial-timed}
+      - {name: artuda, teacher: mdd, student: artuda-timed}
+      - {name: dart, teacher: mdd, student: dart-timed}
+      - {name: tarot, teacher: mdd, student: tarot-timed}
+      - {name: srouda, teacher: mdd, student: srouda}
+  rivals-photos:
+    tasks:
       - {name: amazon-webcam, source: amazon, target: webcam}
     seeds: [0]
     teachers: [mdd]

@@ -108,7 +108,8 @@ def test_by_hand_gives_the_runs_figures(trained, tmp_path):
 
 
 def test_images_of_no_source_class_are_counted():
-    centres, labels = torch.randn(8, 32) + 2, torch.arange(300) % 5
-    source = centres[labels] + 0.2 * torch.randn(300, 32)
-    assert unfamiliar_share(source, labels, centres[labels] + 0.3 * torch.randn(300, 32) + 0.2) == 0
-    assert unfamiliar_share(source, labels, 2 * centres.mean(0) - centres[:5].mean(0) + 4 * torch.randn(300, 32)) > 0
+    centres, labels = torch.eye(8, 32) + 0.1, torch.arange(300) % 5
+    source = centres[labels] + 0.05 * torch.randn(300, 32)
+    target = centres[torch.arange(400) % 8] + 0.1 * torch.randn(400, 32)
+    assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 < 5]) == 0
+    assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 >= 5]) > 1 / 3

@@ -43,6 +43,9 @@ def test_the_page_stands_alone_and_shows_its_evidence(trained):
 
 
 def test_the_verdict_follows_the_evidence(evaluation):
+    evaluation.metrics["warnings"] = ["something"]
+    assert verdict_of(Result("t", "r", [evaluation]))[0] == "unsure"
+    evaluation.metrics["warnings"] = []
     assert verdict_of(Result("t", "r", [evaluation]))[0] == "good"
     assert "not robust" in verdict_of(Result("t", "r", [with_fallen(evaluation, 250)]))[1]
     evaluation.metrics["checks"]["gradients"]["passed"] = False

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..config.schema import Settings
+from ..data.folders import some
 from ..data.shards import ImageSet
 from ..files import read_json, replacing, write_json
 from ..hardware import describe, pick_device, seeded
@@ -17,7 +18,7 @@ from ..progress import Progress
 from ..tensor_files import write_tensors
 from .curves import training_curves
 from .robustness import EXAMPLES, Example, accuracy_over_eps, measure_robustness
-from .statistics import measured
+from .statistics import measured, wilson
 from .trial import Trial, seeded_sample
 
 # The sample is the same for every training seed, so that rows and seeds can be compared image by image.
@@ -25,7 +26,7 @@ SAMPLE_SEED = 0
 SIDE_SAMPLES = 8  # the teacher, and the source's held-out images, get this many times `evaluate.sample`
 THUMBNAIL = 128
 TRAILING = 0.1
-UNFAMILIAR = 0.25
+UNFAMILIAR = 1 / 3
 
 
 def trial_of(model: Classifier, images: ImageSet, limit: int | None, settings: Settings, progress: Progress) -> Trial:
@@ -68,13 +69,18 @@ def _features(model: Classifier, trial: Trial, eps: float, sample: int) -> dict[
     return {"features.clean": torch.cat(clean), "features.adversarial": torch.cat(adversarial)}
 
 
-def _warnings(trial: Trial, teacher: Trial, histories: dict[str, Any]) -> list[str]:
+def _warnings(trial: Trial, teacher: Trial, classes: list[str], histories: dict[str, Any]) -> list[str]:
     warnings, shared = [], len(teacher.rows)
     agreement = float((trial.predictions[:shared] == teacher.predictions).float().mean())
     behind = float(teacher.correct.float().mean() - trial.correct[:shared].float().mean())
     if behind > TRAILING if trial.labelled else agreement < 1 - TRAILING:
         gap = f"is {100 * behind:.0f} points less accurate" if trial.labelled else f"agrees on only {agreement:.0%}"
         warnings.append(f"The student trails its teacher: it {gap} on held-out images. Raise `effort`, or lower `eps`.")
+    sizes = trial.labels.bincount()
+    right = trial.labels[trial.correct].bincount(minlength=len(sizes))
+    counts = zip(classes, right.tolist(), sizes.tolist(), strict=False)
+    if missed := [name for name, hits, size in counts if size and wilson(hits, size)[1] < 0.5]:
+        warnings.append(f"Most clean images are classified wrongly in these classes: {some(missed)}.")
     if (share := histories["teacher"]["unfamiliar"]) > UNFAMILIAR:
         warnings.append(
             f"{share:.0%} of the target images look like no source class, and each is still given one. "
@@ -122,7 +128,7 @@ def gather_evidence(
         },
         "source_held_out": {"n": len(on_source.rows), **measured(on_source.correct)},
         "feature_distance": float((features["features.clean"] - features["features.adversarial"]).norm(dim=1).mean()),
-        "warnings": _warnings(trial, teachers, histories),
+        "warnings": _warnings(trial, teachers, model.classes, histories),
         "setup": {
             "source": task["source"],
             "target": task["target"],

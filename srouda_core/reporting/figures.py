@@ -62,7 +62,7 @@ def _losses(stage: str, title: str) -> Callable[[Any, Evaluation], None]:
         for name, points in evaluation.record["histories"][stage]["losses"].items():
             axes.plot(*zip(*points, strict=True), label=name, lw=1.2)
         axes.set(title=title, xlabel="step", ylabel="loss")
-        axes.legend(fontsize=8)
+        axes.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3)
 
     return draw
 
