@@ -201,3 +201,27 @@ def test_the_wheel_works_in_a_new_environment(folders):
 
     metadata = onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(metadata["classes"]) == ["one", "two", "zero"] and len(rows_of("labels.csv")) == 36
+
+
+def test_a_checkpoint_of_format_1_opens():
+    """Written out by hand, so that a change of key or record cannot pass unnoticed."""
+    tensors = {"network.mean": torch.full((1, 1, 1), 0.5), "network.std": torch.full((1, 1, 1), 0.5)}
+    shapes = [(32, 1, 4, 4), (64, 32, 3, 3), (64, 64, 3, 3), (128, 64, 3, 3), (128, 128, 3, 3)]
+    for block, shape in enumerate(shapes):
+        tensors[f"network.backbone.{3 * block}.weight"] = torch.zeros(shape)
+        for key in ("weight", "bias", "running_mean", "running_var"):
+            tensors[f"network.backbone.{3 * block + 1}.{key}"] = torch.ones(shape[0])
+        tensors[f"network.backbone.{3 * block + 1}.num_batches_tracked"] = torch.tensor(1)
+    tensors |= {"network.head.linear.weight": torch.zeros(2, 128), "network.head.linear.bias": torch.tensor([1.0, 2])}
+    architecture = {
+        "backbone": "convnet",
+        "resolution": 32,
+        "bottleneck": 0,
+        "classes": ["a", "b"],
+        "input_shape": [1, 32, 32],
+    }
+    record = {"kind": "model", "format": 1, "architecture": architecture, "eps": 0.1, "settings": {"since removed": 1}}
+    save_file(tensors, "old.safetensors", {"srouda": json.dumps(record)})
+    model = load_model("old.safetensors")
+    assert (model.classes, model.input_shape, model.training) == (["a", "b"], (1, 32, 32), False)
+    assert model(torch.rand(1, 1, 32, 32)).tolist() == [[1, 2]]
