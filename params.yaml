@@ -114,7 +114,7 @@ dial_flags:  # of the `dial` command
   dial_noise_scale: 0.001
   dial_lr: 0.003
   dial_epsilon: 0.031
-  epos: 2
+  epos: 10
   bs: 100
   seed: 0
 
@@ -344,7 +344,7 @@ recipes:
       data: {size: 224}
       model: {backbone: resnet18, resolution: 112}
       pretrain:
-        {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 2e-3, alignment: 0.2, rma_patch: 28, neighbours: 10,
+        {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 5e-4, alignment: 0.2, rma_patch: 28, neighbours: 10,
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
         {steps: 2000, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 0,

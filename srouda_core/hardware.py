@@ -76,7 +76,7 @@ def tune_process() -> None:
         # By default glibc returns every large tensor to the kernel, and each step faults the pages in again.
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 1 << 26)
+        libc.mallopt(mmap_threshold, 1 << 25)  # the most that every glibc accepts
         libc.mallopt(trim_threshold, 1 << 29)
 
 

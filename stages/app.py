@@ -8,7 +8,21 @@ import typer
 
 from srouda_core.errors import DivergedError, UserError
 
-from . import ablate, bench, check, dial, evaluate, export, predict, prepare, pretrain, report, run, self_train
+from . import (
+    ablate,
+    bench,
+    check,
+    dial,
+    evaluate,
+    export,
+    predict,
+    prepare,
+    pretrain,
+    report,
+    run,
+    self_train,
+    strength,
+)
 from .terminal import complain
 
 app = typer.Typer(
@@ -43,7 +57,7 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Commands": [run.run, predict.predict, export.export, dial.dial, bench.bench],
+    "Commands": [run.run, predict.predict, export.export, dial.dial, bench.bench, strength.strength],
     "Stages of `dvc repro`": [
         check.check,
         prepare.prepare,

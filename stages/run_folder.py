@@ -49,7 +49,7 @@ class RunFolder:
         write_json(self._ledger, sorted(before | files.keys()))
         for name, file in files.items():
             with replacing(self.path / name) as draft:
-                if name.endswith(".safetensors") and name.startswith("data/"):  # too large to keep twice
+                if name.startswith(("data/", "to-label/")) and not name.endswith(".json"):  # too large to keep twice
                     with suppress(OSError):
                         draft.hardlink_to(file)
                 if not draft.exists():

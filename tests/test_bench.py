@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -19,3 +20,10 @@ def test_bench_writes_its_timings(monkeypatch):
     (row,) = json.loads(Path("bench.json").read_text())["rows"]
     ours, plain = (row["timings"][name]["seconds"][0] for name in ("srouda", "plain loop"))
     assert row["ratio"] == pytest.approx(plain / ours) and row["matmul_share"] > 0
+
+
+def test_strength_shows_each_attack_beside_its_like(trained):
+    output = cli("strength", trained / "teacher.safetensors", "--target", "optdigits", "--eps", "0.05", "--limit", 100)
+    for name in ("fgsm", "pgd20", "cw"):
+        clean, ours, peer = map(float, re.search(rf"{name} +0.05 +(\S+) +(\S+) +(\S+)", output).groups())
+        assert ours <= peer + 2 and peer < clean - 10

@@ -54,7 +54,7 @@ class Attacker:
             with full_precision(images.device), _without_weight_gradients(self.model):
                 return autoattack(exact, images, labels, eps, classes=exact(images[:1].clone()).shape[1])
         if name == "fgsm":
-            ascent, restarts = Ascent(eps=eps, steps=1, step_size=eps, start="clean"), 1
+            ascent, restarts, stop_early = Ascent(eps=eps, steps=1, step_size=eps, start="clean"), 1, False
         else:
             steps = CW_STEPS if name == "cw" else int(name.removeprefix("pgd"))
             ascent = Ascent(eps=eps, steps=steps, step_size=step * eps, start="uniform")

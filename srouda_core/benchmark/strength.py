@@ -1,0 +1,57 @@
+"""Our attacks' strength beside their likes in torchattacks and foolbox, which run in fp32."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..attacks.named import CW_STEPS, attack
+from ..attacks.verdict import exact_logits
+from ..hardware import chunk_size
+from .attacks import Peer, peers
+
+
+def _likes(model: nn.Module, eps: float) -> dict[str, Peer]:
+    pgd = peers(model, eps, 20)["torchattacks"]
+    import foolbox
+    import torchattacks
+
+    class MarginPGD(foolbox.attacks.LinfPGD):  # type: ignore[misc]
+        """Neither peer has CW∞, so this is foolbox's PGD on the margin loss."""
+
+        def get_loss_fn(self, wrapped: Any, labels: Any) -> Any:
+            def loss(images: Any) -> Any:
+                logits = wrapped(images)
+                own = logits.onehot_like(labels)
+                return ((logits - 1e9 * own).max(axis=1) - (logits * own).sum(axis=1)).sum()
+
+            return loss
+
+    wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=next(model.parameters()).device)
+    margin = MarginPGD(rel_stepsize=0.25, steps=CW_STEPS)
+    return {
+        "fgsm": torchattacks.FGSM(model, eps),
+        "pgd20": pgd,
+        "cw": lambda images, labels: margin.run(wrapped, images, labels, epsilon=eps),
+    }
+
+
+def strength_rows(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Iterator[dict[str, Any]]:
+    """The accuracy that each attack leaves; lower is stronger."""
+    model.requires_grad_(False)
+    right = exact_logits(model, images).argmax(1) == labels
+    batches = list(zip(*(part[right].split(chunk_size(images)) for part in (images, labels)), strict=True))
+
+    def accuracy(adversarial: Tensor) -> float:
+        return int((exact_logits(model, adversarial).argmax(1) == labels[right]).sum()) / len(images)
+
+    for name, peer in _likes(model, eps).items():
+        yield {
+            "attack": name,
+            "eps": eps,
+            "n": len(images),
+            "clean": int(right.sum()) / len(images),
+            "ours": accuracy(attack(model, images[right], labels[right], name, eps)),
+            "peer": accuracy(torch.cat([peer(*batch) for batch in batches])),
+        }
