@@ -112,4 +112,4 @@ def test_images_of_no_source_class_are_counted():
     source = centres[labels] + 0.05 * torch.randn(300, 32)
     target = centres[torch.arange(400) % 8] + 0.1 * torch.randn(400, 32)
     assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 < 5]) == 0
-    assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 >= 5]) > 1 / 3
+    assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 >= 5]) > 0.4

@@ -14,12 +14,12 @@ MOST_IMAGES = 2000
 
 
 def unfamiliar_share(source: Tensor, labels: Tensor, target: Tensor) -> float:
-    """The share of `target` that is further from every class than 3 in 4 source images are from a wrong one."""
+    """The share of `target` that is further from every class than most source images are from a wrong one."""
     source, target = F.normalize(source.float()), F.normalize(target.float())
     present, labels = labels.unique(return_inverse=True)
     centroids = F.normalize(source.new_zeros(len(present), source.shape[1]).index_add_(0, labels, source))
     nearest_wrong = (source[:MOST_IMAGES] @ centroids.T).scatter(1, labels[:MOST_IMAGES, None], -1).amax(1)
-    return float(((target[:MOST_IMAGES] @ centroids.T).amax(1) < nearest_wrong.quantile(0.25)).float().mean())
+    return float(((target[:MOST_IMAGES] @ centroids.T).amax(1) < nearest_wrong.median()).float().mean())
 
 
 def teachers_unfamiliar_share(views: Views, data: TrainingData) -> float:
