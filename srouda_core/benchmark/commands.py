@@ -18,7 +18,7 @@ from .timing import OURS, Timing, comparison, in_turn, seconds_of
 
 AUTHORS_STEPS = 20_000
 # The shortest schedule that we found to pass the paper's MNIST→USPS result on three seeds.
-SHORTEST = ("--set", "pretrain.steps=200", "--set", "self_train.steps=200")
+SHORTEST = ("--set", "pretrain.steps=250", "--set", "self_train.steps=100")
 SHORTEST_SEEDS = (0, 1, 2)
 
 
