@@ -38,7 +38,9 @@ pretrain:  # the teacher
   weights: pretrained  # of a backbone of its own
   frozen: null  # compute the backbone's features once, and train the head alone
   bottleneck: null  # width of the layer before the classes; 0 for none
-  steps: null
+  steps: null  # a number here is taken as given; the recipe's is scaled by effort, and by the next two
+  usual_images: null  # outside this range of target sizes, steps follow the square root of the size
+  gpu_effort: null  # multiplies the steps on a GPU
   batch: null  # from each domain
   optimiser: null  # adamw, adam or sgd (Nesterov)
   lr: null
@@ -66,6 +68,8 @@ pretrain:  # the teacher
 self_train:  # the student
   method: srouda  # srouda, uda, source-at, at-uda, uda-at, rfa, dial, artuda, dart or tarot
   steps: null
+  usual_images: null
+  gpu_effort: null
   batch: null
   source_batch: 16  # source images for a meta step
   optimiser: null
@@ -306,11 +310,12 @@ recipes:
       eps: 8/255
       pretrain:
         {optimiser: adamw, backbone_lr: 1, weight_decay: 0.05, schedule: one-cycle, batch: 64,
-         consistency: 1, confidence: 0.9, target_augment: 0.7}
+         consistency: 1, confidence: 0.9, target_augment: 0.7, usual_images: [300, 100000], gpu_effort: 1}
       self_train:
         optimiser: adamw
         weight_decay: 0.05
         schedule: one-cycle
+        gpu_effort: 4
         attack_steps: 1
         random_start: true
         eps_warmup: 0.2
@@ -327,7 +332,7 @@ recipes:
         {backbone: same, frozen: false, bottleneck: 0, steps: 2400, lr: 8e-3, alignment: 0.5, rma_patch: 2, neighbours: 0,
          augment: {rotate: 17, zoom: 0.3, stretch: 0.4, shear: 0.3, shift: 0.12, warp: 0.06, stroke: 1, colour: 0, flip: false}}
       self_train:
-        {steps: 2400, batch: 64, lr: 6e-3, backbone_lr: 1, distil: 0, eps_margin: 0.05,
+        {steps: 2400, batch: 64, lr: 6e-3, backbone_lr: 1, distil: 0, eps_margin: 0.05, usual_images: [1000, 100000],
          augment: {rotate: 10, zoom: 0.1, stretch: 0.1, shear: 0.15, shift: 0.08, warp: 0.04, stroke: 0, colour: 0, flip: false}}
       evaluate: {sample: 256}
     thumbnails:
@@ -337,7 +342,7 @@ recipes:
         {backbone: same, frozen: false, bottleneck: 0, steps: 6000, lr: 5e-3, alignment: 1, rma_patch: 2, neighbours: 0,
          augment: {rotate: 10, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.2, warp: 0, stroke: 0, colour: 0.3, flip: true}}
       self_train:
-        {steps: 6000, batch: 64, lr: 6e-3, backbone_lr: 1, distil: 0, eps_margin: 0,
+        {steps: 6000, batch: 64, lr: 6e-3, backbone_lr: 1, distil: 0, eps_margin: 0, usual_images: [1000, 100000],
          augment: {rotate: 5, zoom: 0.1, stretch: 0, shear: 0, shift: 0.2, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 256}
     photos:
@@ -347,7 +352,7 @@ recipes:
         {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 5e-4, alignment: 0.2, rma_patch: 28, neighbours: 10,
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
-        {steps: 2000, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 0,
+        {steps: 2000, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 0, usual_images: [300, 5000],
          augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 48}
   paper:
@@ -356,11 +361,13 @@ recipes:
       pretrain:
         {backbone: same, frozen: false, steps: 20000, batch: 32, optimiser: sgd, lr: 0.004, weight_decay: 5e-4,
          schedule: inverse, alignment: 1, rma_patch: 2, consistency: 0, confidence: 0.95, neighbours: 0, target_augment: 1,
+         usual_images: [1, 5000000], gpu_effort: 1,
          augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
         {steps: 20000, batch: 128, optimiser: adam, lr: 0.0015, backbone_lr: 1, weight_decay: 0, schedule: constant,
          attack_steps: 10, random_start: false, eps_margin: 0, eps_warmup: 0, soft_labels: false, distil: 0,
          meta: scalar, meta_every: 1, meta_weight: 1, anchor: false, teacher_lr: 0.001,
+         usual_images: [1, 5000000], gpu_effort: 1,
          augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 256}
     digits:

@@ -19,11 +19,10 @@ def pretrain(
     project = Project(params, assignments, task)
     cells = product(project.teachers(teacher), project.seeds(seed))
     progress = start_work()
-    from srouda_core.data.prepared import TrainingData
     from srouda_core.training import group
     from srouda_core.training.stages import Trainer, check_trainable
 
-    data = TrainingData.open(project.data)
+    data = project.training_data
     with group.joined():
         for name, number in cells:
             settings = project.settings(number, name)

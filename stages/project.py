@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,6 +12,7 @@ from .options import load_params
 
 if TYPE_CHECKING:
     from srouda_core.config.schema import Row, Settings, Task
+    from srouda_core.data.prepared import TrainingData
     from srouda_core.reporting.results import Result
 
 Item = TypeVar("Item")
@@ -46,11 +48,15 @@ class Project:
     def seeds(self, seed: int | None) -> list[int]:
         return self.grid.seeds if seed is None else [seed]
 
-    def settings(self, seed: int, teacher: str, student: str | None = None) -> "Settings":
-        from srouda_core.files import read_json
+    @cached_property
+    def training_data(self) -> "TrainingData":
+        from srouda_core.data.prepared import TrainingData
 
-        task = self.made(self.data / "task.json", "prepare")
-        return self.params.settings(read_json(task)["kind"], teacher, student).model_copy(update={"seed": seed})
+        return TrainingData.open(self.data)
+
+    def settings(self, seed: int, teacher: str, student: str | None = None) -> "Settings":
+        data = self.training_data
+        return self.params.settings(data.kind, teacher, student, data.workload).model_copy(update={"seed": seed})
 
     @staticmethod
     def made(path: Path, stage: str) -> Path:

@@ -75,14 +75,15 @@ def _run_stages(params: "Params", task: "Task", folder: RunFolder, progress: Pro
     from srouda_core.training.stages import Trainer, check_trainable
 
     preparation = Preparation(task, lambda kind: params.settings(kind).data, progress)
-    settings = params.settings(preparation.kind)
-    check_trainable(settings)
+    check_trainable(params.settings(preparation.kind))
     data = folder.stage("data", group.of_first(fingerprint(preparation.state(), code_fingerprint("data"))))
     if not group.rank() and not data.exists():
         preparation.write(data)
     group.wait_for_all()
 
-    trainer = Trainer(settings, TrainingData.open(data), cache_folder(folder.work), progress)
+    prepared = TrainingData.open(data)
+    settings = params.settings(prepared.kind, workload=prepared.workload)
+    trainer = Trainer(settings, prepared, cache_folder(folder.work), progress)
     teacher = folder.stage("teacher", trainer.teacher_key())
     if not teacher.exists():
         if not group.rank():

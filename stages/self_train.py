@@ -16,11 +16,10 @@ def self_train(
     project = Project(params, assignments, task)
     cells = product(project.rows(row), project.seeds(seed))
     progress = start_work()
-    from srouda_core.data.prepared import TrainingData
     from srouda_core.training import group
     from srouda_core.training.stages import Trainer, check_trainable
 
-    data = TrainingData.open(project.data)
+    data = project.training_data
     with group.joined():
         for chosen, number in cells:
             settings = project.settings(number, chosen.teacher, chosen.student)

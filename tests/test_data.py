@@ -138,6 +138,12 @@ def test_target_subfolders_that_name_no_class_are_unlabelled(folders, tmp_path):
     assert len(list(Path("out/to-label").iterdir())) == len(task["target_test"])
 
 
+def test_a_folder_of_splits_is_not_taken_for_classes(folders):
+    write_digit_folder(Path("both/train"), 0), write_digit_folder(Path("both/test"), 300)
+    with pytest.raises(UserError, match="holds splits"):
+        prepared("both", folders[1], "out")
+
+
 def test_list_files_give_what_their_folders_give(folders):
     Path("image_list").mkdir()
     for folder, numbers in zip(

@@ -8,7 +8,7 @@ from support import CLI, cli, settings_with, shell
 
 from srouda_core.config.names import parse_eps
 from srouda_core.config.params import Params, parse_overrides, shipped
-from srouda_core.config.schema import KINDS
+from srouda_core.config.schema import KINDS, Workload
 from srouda_core.errors import UserError
 
 CLEAN = "eps: 0.03137254901960784\npretrain:\n  lr: 0.001\n  steps: 1000\n"
@@ -95,6 +95,16 @@ def test_later_layers_win_and_null_is_the_recipe():
 def test_effort_scales_the_recipe_but_not_named_steps():
     settings = settings_with("effort=0.5", "pretrain.steps=10")
     assert (settings.pretrain.steps, settings.self_train.steps) == (10, settings_with().self_train.steps / 2)
+
+
+@pytest.mark.parametrize(
+    ("images", "on_gpu", "steps"),
+    [(2, False, 500), (75, False, 1000), (900, False, 2000), (20_000, False, 4000), (900, True, 8000)],
+)
+def test_the_schedule_suits_the_data_and_the_device(images, on_gpu, steps):
+    params, workload = load("recipes: {fast: {photos: {self_train: {steps: 2000}}}}"), Workload(images, on_gpu)
+    assert params.settings("photos", workload=workload).self_train.steps == steps
+    assert load("preset: paper").settings("photos", workload=workload).self_train.steps == 20_000
 
 
 @pytest.mark.parametrize("preset", ["fast", "paper"])

@@ -14,7 +14,7 @@ from ruamel.yaml.error import YAMLError
 from ..errors import UserError, suggestion
 from ..files import CORE
 from .names import check_domain, is_named
-from .schema import KINDS, Effort, Generalisation, Grid, Kind, Row, Settings
+from .schema import KINDS, Effort, Generalisation, Grid, Kind, Row, Settings, Workload
 
 Tree = dict[str, Any]
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -150,7 +150,9 @@ class Params:
             raise UserError(f"{key}: '{name}' is not under `{group}`. {suggestion(str(name), map(str, known))}")
         return _mapping(known[name], f"{group}.{name}")
 
-    def settings(self, kind: Kind, teacher: str | None = None, student: str | None = None) -> Settings:
+    def settings(
+        self, kind: Kind, teacher: str | None = None, student: str | None = None, workload: Workload | None = None
+    ) -> Settings:
         """The recipe, then the user's values, the row and the overrides."""
         variants = {
             "pretrain": dict(self._layer("teachers", teacher, "teacher")) if teacher else {},
@@ -167,11 +169,12 @@ class Params:
         recipe = merge(*parts)
         settings = validate(Settings, merge(recipe, chosen))
         # Effort scales the recipe's schedule; steps that the user names are taken as given.
-        scaled = {
-            stage: {"steps": round(getattr(settings, stage).steps * settings.effort * effort)}
-            for stage, effort in efforts.items()
-            if chosen[stage]["steps"] is None
-        }
+        scaled = {}
+        for stage, effort in efforts.items():
+            if chosen[stage]["steps"] is None:
+                training = getattr(settings, stage)
+                fit = training.effort_for(workload) if workload else 1
+                scaled[stage] = {"steps": round(training.steps * settings.effort * effort * fit)}
         return validate(Settings, merge(merge(recipe, chosen), scaled))
 
     def row_settings(self, kind: Kind, row: Row) -> Settings:

@@ -1,6 +1,7 @@
 """Types and ranges of the settings. Their meanings and default values stand in params.yaml alone."""
 
-from typing import Annotated, Any, Literal, get_args
+import math
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -42,6 +43,14 @@ Seed = Annotated[Count, Field(lt=2**32)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]*$")]
 
 
+SHORTEST_SHARE = 0.25  # of the recipe's steps, however few the images
+
+
+class Workload(NamedTuple):
+    target_images: int
+    on_gpu: bool
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -80,8 +89,15 @@ class Optimiser(Section):
 
 class Training(Optimiser):
     steps: Count
+    usual_images: Annotated[list[Positive], Field(min_length=2, max_length=2)]
+    gpu_effort: Annotated[float, Field(gt=0)]
     batch: BatchSize
     augment: Augment
+
+    def effort_for(self, workload: Workload) -> float:
+        fewest, most = sorted(self.usual_images)
+        size = math.sqrt(workload.target_images / min(max(workload.target_images, fewest), most))
+        return max(size, SHORTEST_SHARE) * (self.gpu_effort if workload.on_gpu else 1)
 
 
 class Pretrain(Training):

@@ -14,6 +14,7 @@ from .images import SUFFIXES
 MAX_IMAGES = 5_000_000
 MAX_CLASSES = 25_000
 CLUTTER = frozenset(("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"))
+SPLIT_NAMES = frozenset(("train", "training", "val", "valid", "validation", "test", "testing"))
 RUN_MARKER = ".srouda"
 
 
@@ -21,7 +22,6 @@ RUN_MARKER = ".srouda"
 class Listing:
     paths: list[Path]
     names: list[str | None]  # of each image's class, as the folder or list spells it
-    from_list: bool = False
 
 
 def class_key(name: str) -> str:
@@ -111,7 +111,7 @@ def _list_file(file: Path) -> Listing:
     numbered = all(label is not None and label.isdecimal() for label in labels)
     if numbered and 1 < len(pairs) == len(set(labels)) == len({folder for _, folder in pairs}):
         labels = [path.parent.name for path in relative]
-    return Listing([root / path for path in relative], labels, from_list=True)
+    return Listing([root / path for path in relative], labels)
 
 
 def list_images(path: Path, classes: Sequence[str], progress: Progress) -> Listing:
@@ -122,6 +122,10 @@ def classes_of(listing: Listing, origin: str) -> list[str]:
     spellings = {class_key(name): name for name in sorted(set(filter(None, listing.names)), reverse=True)}
     if len(spellings) < 2:
         raise UserError(f"The source {origin} needs two classes or more: a folder for each, or `path label` lines.")
+    if spellings.keys() <= SPLIT_NAMES and any(
+        path.parent.name != name for path, name in zip(listing.paths, listing.names, strict=True)
+    ):
+        raise UserError(f"The source {origin} holds splits ({some(spellings)}), not classes. Name the one to train on.")
     if len(spellings) > MAX_CLASSES:
         raise UserError(f"{origin} has {len(spellings):,} classes, over the limit of {MAX_CLASSES:,}. Use fewer.")
     order = sorted(spellings, key=lambda key: (int(key) if key.isdecimal() else float("inf"), key))

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..config.schema import Kind
+from ..config.schema import Kind, Workload
 from ..errors import UserError
 from ..files import fingerprint, read_json
+from ..hardware import pick_device
 from ..tensor_files import read_tensors
 from .images import Shape
 from .shards import ImageSet
@@ -43,6 +44,10 @@ class TrainingData:
             ImageSet.open(folder / "target_train"),
             read_tensors(folder / "seen.safetensors", "hashes")[0]["seen"],
         )
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(len(self.target), pick_device().type == "cuda")
 
     def fingerprint(self) -> str:
         return fingerprint(self.kind, self.classes, self.source.fingerprint(), self.target.fingerprint())
