@@ -96,9 +96,10 @@ def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]])
     from rich.table import Column, Table
 
     columns = [Column(_printable(name), overflow="fold") for name in header]
-    table = Table(*columns, title=_printable(title), title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+    table = Table(*columns, box=box.SIMPLE_HEAD)
     for row in rows:
         table.add_row(*map(_printable, row))
+    say(f"\n{title}", style="bold")
     _console().print(table)
 
 
