@@ -14,6 +14,7 @@ from srouda_core.attacks.ascent import input_gradient, log_odds_against, margin
 from srouda_core.attacks.verdict import verdict
 from srouda_core.benchmark.attacks import peers
 from srouda_core.errors import UserError
+from srouda_core.models import layout
 from srouda_core.models.classifier import Architecture, Classifier, evaluating
 from srouda_core.models.frozen import Frozen
 
@@ -130,6 +131,16 @@ def test_folded_model_has_the_logits_and_gradients_of_the_original(backbone, sha
             assert (ours - theirs).norm() < 2e-3 * theirs.norm()
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_a_folded_transformer_has_the_features_of_the_original(precision, tolerance):
+    backbone = Classifier(Architecture("test_vit", 48, 0, ("a", "b"), (3, 48, 48))).network.backbone.eval()
+    images = torch.randn(5, 3, 48, 48)
+    frozen = Frozen(backbone, precision, images[:2])
+    assert "scaled_dot_product" not in frozen.module.code
+    with torch.no_grad():
+        assert (frozen(images) - backbone(images)).norm() < tolerance * backbone(images).norm()
+
+
 class Awkward(nn.Module):
     """Branches on its input, works in place, and uses `view`, which channels-last breaks."""
 
@@ -193,3 +204,18 @@ def test_the_fast_layout_trains_as_ordinary_layers_do(backbone):
     for ours, theirs in zip(model.network.backbone.parameters(), plain.network.backbone.parameters(), strict=True):
         assert torch.allclose(ours.grad, theirs.grad, atol=1e-6)
     assert all(torch.allclose(*pair) for pair in zip(model.buffers(), plain.buffers(), strict=True))
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (3, 1), (4, 1), (5, 2), (7, 3)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_fast_layout_has_the_right_gradients_in_bf16_on_maps_of_every_size(kernel, padding, stride):
+    layer = layout.Conv2d(16, 32, kernel, stride, padding, bias=False).to(memory_format=torch.channels_last)
+    for side in range(2, 10):
+        maps = torch.randn(16, 16, side, side, requires_grad=True)
+        [torch.full((1 << power,), torch.nan) for power in range(10, 20)]  # shows a read of unwritten memory
+        with torch.autocast("cpu", torch.bfloat16):
+            ours = layer(maps)
+        outputs = (ours.float(), nn.functional.conv2d(maps, layer.weight, None, stride, padding))
+        gradients = (torch.autograd.grad(each.square().sum(), [maps, layer.weight]) for each in outputs)
+        for rough, exact in zip(*gradients, strict=True):
+            assert (rough - exact).norm() < 0.03 * exact.norm()

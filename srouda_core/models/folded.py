@@ -39,16 +39,22 @@ class Folded(nn.Module):
         layer = self.layer
         with torch.autocast(inputs.device.type, enabled=False):
             inputs = inputs.to(self.precision)
+            onednn = inputs.is_cpu and torch.backends.mkldnn.is_available()
             if isinstance(layer, nn.Linear):
-                outputs = F.linear(inputs, self.weight, self.bias)
-            elif (
-                inputs.is_cpu and torch.backends.mkldnn.is_available() and (layer.groups, layer.dilation) == (1, (1, 1))
-            ):
+                packs = onednn and self.precision == torch.bfloat16 and not torch.is_grad_enabled()
+                outputs = self._packed_linear(inputs) if packs else F.linear(inputs, self.weight, self.bias)
+            elif onednn and (layer.groups, layer.dilation) == (1, (1, 1)):
                 return _PackedConvolution.apply(inputs, self)  # type: ignore[no-any-return]
             else:
                 geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
                 outputs = F.conv2d(channels_last(inputs), self.weight, self.bias, *geometry)
         return outputs.relu_() if self.relu else outputs
+
+    def _packed_linear(self, inputs: Tensor) -> Tensor:
+        if "linear" not in self.packed:
+            self.packed["linear"] = torch.ops.mkldnn._reorder_linear_weight(self.weight, inputs.shape[:-1].numel())
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.packed["linear"], self.bias, "none", [], "")
+        return outputs
 
 
 class _PackedConvolution(torch.autograd.Function):

@@ -21,6 +21,14 @@ class _Tracer(fx.Tracer):
         return type(module) in CONVOLUTIONS + NORMS or super().is_leaf_module(module, name)
 
 
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
+    """On a CPU, two matrix products take half the time of the fused kernel at the lengths that images have."""
+    if not queries.is_cpu or any(isinstance(option, Tensor) or option for option in options.values()):
+        return F.scaled_dot_product_attention(queries, keys, values, **options)
+    weights: Tensor = (queries * queries.shape[-1] ** -0.5) @ keys.mT
+    return weights.softmax(-1) @ values
+
+
 def _fold(model: nn.Module, precision: torch.dtype) -> fx.GraphModule:
     root = nn.Sequential(model)  # tracing writes constants to the root, so give it its own
     graph = _Tracer().trace(root)
@@ -51,6 +59,8 @@ def _fold(model: nn.Module, precision: torch.dtype) -> fx.GraphModule:
 
     for node in [node for node in graph.nodes if type(module_of(node)) in DROPOUTS]:
         bypass(node)
+    for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        node.target = _attention if len(node.args) == 3 else node.target
     layers = [node for node in graph.nodes if is_foldable(module_of(node))]
     for number, node in enumerate(layers):
         layer = module_of(node)

@@ -43,6 +43,8 @@ class Conv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
         if not (self.training and is_plain(self) and suits_batch_inner(self, maps)):
             return super().forward(maps)
+        if maps.shape[2] < self.kernel_size[0]:  # here oneDNN's bf16 weight gradient reads memory that it never wrote
+            return super().forward(maps.contiguous(memory_format=torch.channels_last))
         if maps.requires_grad and not is_batch_inner(maps):  # the layers before need their own layout back
             maps = maps.view_as(maps)
             maps.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))

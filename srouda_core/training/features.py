@@ -26,6 +26,7 @@ FEATURE_CODE = (
     "models/backbones.py",
     "models/classifier.py",
     "models/folded.py",
+    "models/frozen.py",
     "training/features.py",
 )
 
@@ -62,7 +63,7 @@ def teacher_views(
                     torch.no_grad(),
                     evaluating(network),
                 ):
-                    for chunk in shard.split(2 * chunk_size(probe)):
+                    for chunk in shard.split(chunk_size(probe)):
                         pixels = view(teacher.pool(to_device(chunk, device) / 255))
                         parts.append(encoder(network.normalise(pixels)).bfloat16())
                         advance(len(chunk))
