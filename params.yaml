@@ -30,6 +30,7 @@ data:
 model:  # the student
   backbone: null  # convnet, dtn, lenet, resnet18, resnet50, wide_resnet50_2, dinov2 or any timm name
   resolution: null  # the model averages its input down to this side
+  mirror: null  # answer with the mean over each image and its mirror image
   weights: pretrained  # pretrained (where the backbone has such), none or a file
 
 pretrain:  # the teacher
@@ -131,6 +132,7 @@ teachers:
   poor: {effort: 0.05}
   no-consistency: {pretrain: {consistency: 0}}
   no-alignment: {pretrain: {alignment: 0}}
+  no-augmentation: {pretrain: {augment: {rotate: 0, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0}}}
   erm: {pretrain: {method: erm}}
   dan: {pretrain: {method: dan}}
   dann: {pretrain: {method: dann}}
@@ -259,6 +261,18 @@ tables:
       - {name: jan-teacher, teacher: jan, student: undefended}
       - {name: cdan-teacher, teacher: cdan, student: undefended}
       - {name: mdd-teacher, teacher: mdd, student: undefended}
+  parts:  # the teacher, with one part taken away
+    tasks:
+      - {name: mnist-usps, source: mnist, target: usps}
+      - {name: usps-mnist, source: usps, target: mnist}
+    seeds: [0]
+    teachers: [no-rma, no-consistency, no-alignment, no-augmentation, mdd]
+    rows:
+      - {name: no-rma-teacher, teacher: no-rma, student: undefended}
+      - {name: no-consistency-teacher, teacher: no-consistency, student: undefended}
+      - {name: no-alignment-teacher, teacher: no-alignment, student: undefended}
+      - {name: no-augmentation-teacher, teacher: no-augmentation, student: undefended}
+      - {name: mdd-teacher, teacher: mdd, student: undefended}
   meta:  # the forms of the meta step, from a good teacher and a poor one
     tasks:
       - {name: mnist5k-optdigits, source: mnist5k, target: optdigits}
@@ -327,7 +341,7 @@ recipes:
         teacher_lr: 1e-4
     digits:
       data: {size: 32}
-      model: {backbone: convnet, resolution: 32}
+      model: {backbone: convnet, resolution: 32, mirror: false}
       pretrain:
         {backbone: same, frozen: false, bottleneck: 0, steps: 2400, lr: 8e-3, alignment: 0.5, rma_patch: 2, neighbours: 0,
          augment: {rotate: 17, zoom: 0.3, stretch: 0.4, shear: 0.3, shift: 0.12, warp: 0.06, stroke: 1, colour: 0, flip: false}}
@@ -337,7 +351,7 @@ recipes:
       evaluate: {sample: 256}
     thumbnails:
       data: {size: 32}
-      model: {backbone: convnet, resolution: 32}
+      model: {backbone: convnet, resolution: 32, mirror: false}
       pretrain:
         {backbone: same, frozen: false, bottleneck: 0, steps: 6000, lr: 5e-3, alignment: 1, rma_patch: 2, neighbours: 0,
          augment: {rotate: 10, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.2, warp: 0, stroke: 0, colour: 0.3, flip: true}}
@@ -347,12 +361,13 @@ recipes:
       evaluate: {sample: 256}
     photos:
       data: {size: 224}
-      model: {backbone: resnet18, resolution: 112}
+      model: {backbone: resnet18, resolution: 112, mirror: true}
       pretrain:
         {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 5e-4, alignment: 0.2, rma_patch: 28, neighbours: 10,
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
         {steps: 2000, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 0, usual_images: [300, 5000],
+         meta_every: 40,
          augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 48}
   paper:
@@ -372,17 +387,17 @@ recipes:
       evaluate: {sample: 256}
     digits:
       data: {size: 32}
-      model: {backbone: dtn, resolution: 32}
+      model: {backbone: dtn, resolution: 32, mirror: false}
       pretrain: {bottleneck: 0, backbone_lr: 1, augment: {flip: false}}
       self_train: {augment: {flip: false}}
     thumbnails:
       data: {size: 32}
-      model: {backbone: wide_resnet50_2, resolution: 32}
+      model: {backbone: wide_resnet50_2, resolution: 32, mirror: false}
       pretrain: {bottleneck: 1024, backbone_lr: 0.1}
       self_train: {}
     photos:
       data: {size: 224}
-      model: {backbone: resnet50, resolution: 224}
+      model: {backbone: resnet50, resolution: 224, mirror: false}
       pretrain: {bottleneck: 1024, backbone_lr: 0.1}
       self_train: {}
       evaluate: {sample: 48}

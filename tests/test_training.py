@@ -21,6 +21,7 @@ from srouda_core.methods.srouda import SRoUDA
 from srouda_core.methods.table import STUDENTS, TEACHERS
 from srouda_core.methods.views import PixelViews
 from srouda_core.models.backbones import build_backbone
+from srouda_core.models.frozen import Frozen
 from srouda_core.tensor_files import read_tensors
 from srouda_core.training import loop as loop_module
 from srouda_core.training.loop import Loop
@@ -238,6 +239,13 @@ def test_collapse_of_one_step_training_is_detected_and_lengthens_the_attack():
     method.adversary.attack.frozen.module = Overfitted()
     method.adversary.review(images, loop)
     assert method.adversary.steps == 3 and "goes on with 3 steps" in loop.history["notes"][0]
+
+
+def test_a_mirrored_model_is_saved_as_the_mean_over_both_views():
+    model, images = load_model(train("run", "model.mirror=true")), torch.rand(3, *small_task().input_shape)
+    assert torch.allclose(model(images), (model.network(images) + model.network(images.flip(3))) / 2, atol=1e-5)
+    frozen = Frozen(model, torch.float32, images[:1])
+    assert frozen.module is not model and torch.allclose(frozen(images), model(images), atol=1e-4)
 
 
 def test_weights_of_the_robustness_library_load_and_strangers_are_refused():

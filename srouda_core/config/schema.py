@@ -64,6 +64,7 @@ class Data(Section):
 class Model(Section):
     backbone: str
     resolution: Side
+    mirror: bool
     weights: str
 
 

@@ -11,6 +11,7 @@ from ..models.frozen import Frozen
 from .base import Step
 
 REVIEW_EVERY = 100
+SETTLING_STEPS = 200  # until then a network that is not yet robust looks collapsed, and mends by itself
 REVIEW_STEPS = 7
 # Collapsed: a longer attack breaks most of what stands against the training attack, and that is many images.
 COLLAPSE_GAP, COLLAPSE_RATIO = 0.25, 0.5
@@ -61,7 +62,9 @@ class Adversary(nn.Module):
         return self.attack(images, targets, self.ascent(step.progress, self.steps), objective)
 
     def is_due(self, step: Step) -> bool:
-        return self.steps < REVIEW_STEPS and step.index % REVIEW_EVERY == REVIEW_EVERY - 1
+        return (
+            self.steps < REVIEW_STEPS and step.index > SETTLING_STEPS and step.index % REVIEW_EVERY == REVIEW_EVERY - 1
+        )
 
     def review(self, images: Tensor, step: Step) -> None:
         """A model can learn to beat a short attack alone. A longer one undoes that, so training moves to it."""

@@ -19,6 +19,7 @@ class Architecture:
     bottleneck: int
     classes: tuple[str, ...]
     input_shape: tuple[int, int, int]
+    mirror: bool = False  # answers with the mean over each image and its mirror image
 
 
 class Outputs(NamedTuple):
@@ -90,7 +91,11 @@ class Classifier(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def outputs(self, pixels: Tensor) -> Outputs:
-        return self.network.outputs(self.pool(pixels))
+        pooled = self.pool(pixels)
+        if not self.architecture.mirror:
+            return self.network.outputs(pooled)
+        both = self.network.outputs(torch.cat([pooled, pooled.flip(3)]))
+        return Outputs(*(part.unflatten(0, (2, -1)).mean(0) for part in both))
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.outputs(pixels).logits

@@ -52,13 +52,13 @@ def check_trainable(settings: Settings) -> None:
 
 
 def new_model(settings: Settings, data: TrainingData, for_teacher: bool, weights: str | None = None) -> Classifier:
-    side = data.input_shape[1]
+    side, mirror = data.input_shape[1], settings.model.mirror
     backbone, resolution, start = settings.model.backbone, min(side, settings.model.resolution), settings.model.weights
     if for_teacher and settings.pretrain.backbone not in ("same", backbone):
-        backbone, resolution, start = settings.pretrain.backbone, side, settings.pretrain.weights
+        backbone, resolution, start, mirror = settings.pretrain.backbone, side, settings.pretrain.weights, False
     bottleneck = settings.pretrain.bottleneck if for_teacher else 0
     architecture = Architecture(
-        backbone, usable_resolution(backbone, resolution), bottleneck, tuple(data.classes), data.input_shape
+        backbone, usable_resolution(backbone, resolution), bottleneck, tuple(data.classes), data.input_shape, mirror
     )
     return Classifier(architecture, weights or start).to(pick_device())
 
@@ -124,7 +124,8 @@ class Trainer:
     def _student_method(self, kind: Any, teacher: Classifier, work: Path) -> Any:
         settings, wanted = self.settings, self.settings.model
         side = usable_resolution(wanted.backbone, min(wanted.resolution, self.data.input_shape[1]))
-        agree = (teacher.architecture.backbone, teacher.architecture.resolution) == (wanted.backbone, side)
+        built = teacher.architecture
+        agree = (built.backbone, built.resolution, built.mirror) == (wanted.backbone, side, wanted.mirror)
         student = deepcopy(teacher) if agree and kind.starts_from_teacher else new_model(settings, self.data, False)
         views = teacher_views(teacher, settings, self.data, self.cache, self.progress)
         robust = self._robust_model(work) if kind.needs_robust_model else None
