@@ -366,8 +366,8 @@ recipes:
         {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 5e-4, alignment: 0.2, rma_patch: 28, neighbours: 10,
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
-        {steps: 2000, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 0, usual_images: [300, 5000],
-         meta_every: 40,
+        {steps: 1600, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 2/255, usual_images: [2000, 5000],
+         attack_steps: 2, meta_every: 40,
          augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 48}
   paper:
