@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# With more, malloc also hands the memory back after each pass, and the next one faults it in again.
+ACTIVATION_BYTES_A_THREAD = 24 << 20
+
 
 def pick_device() -> torch.device:
     if torch.cuda.is_available():
@@ -44,10 +47,17 @@ def full_precision(device: torch.device) -> Iterator[None]:
         torch.backends.cudnn.allow_tf32 = allowed
 
 
-def chunk_size(images: Tensor) -> int:
-    """Images to pass through a model at once: on a CPU, as many as keep the activations in cache."""
+def chunk_size(images: Tensor, activation_bytes: int = 0) -> int:
+    """Images to pass through a model at once: on a CPU, as many as keep the activations in cache.
+
+    `activation_bytes` is what one image takes inside the model, where that is known.
+    """
     pixels = images.shape[2:].numel()
-    return min(4096, max(8, (1 << 23) // pixels)) if images.is_cuda else min(128, max(4, 8 * 224 * 224 // pixels))
+    if images.is_cuda:
+        return min(4096, max(8, (1 << 23) // pixels))
+    if activation_bytes:
+        return min(128, max(1, ACTIVATION_BYTES_A_THREAD * max(2, torch.get_num_threads()) // activation_bytes))
+    return min(128, max(4, 8 * 224 * 224 // pixels))
 
 
 def channels_last(images: Tensor) -> Tensor:

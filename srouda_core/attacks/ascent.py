@@ -71,7 +71,7 @@ def ascend(
         current.add_(torch.randn_like(images), alpha=ascent.noise)
     current.clamp_(low, high)
 
-    result, rows, size = current, None, chunk_size(images)
+    result, rows, size = current, None, chunk_size(images, getattr(model, "activation_bytes", 0))
     for _ in range(ascent.steps):
         done = []
         for chunk, target, floor, ceiling in zip(

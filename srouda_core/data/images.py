@@ -23,9 +23,9 @@ SUFFIXES = frozenset(
     (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm")
 )
 RESIZE_RULE = (
-    "With Pillow: Image.draft(None, (2 * width, 2 * height)); ImageOps.exif_transpose; transparency over white; "
-    "convert to RGB; resize to (width, height) with BILINEAR, without cropping; for one channel, convert to L; "
-    "divide by 255."
+    "With Pillow: Image.draft(None, (3 * width // 2, 3 * height // 2)); ImageOps.exif_transpose; "
+    "transparency over white; convert to RGB; resize to (width, height) with BILINEAR, without cropping; "
+    "for one channel, convert to L; divide by 255."
 )
 
 
@@ -45,7 +45,7 @@ def longer_side(path: Path) -> int:
 def decode(path: Path, shape: Shape) -> Pixels:
     channels, height, width = shape
     with _open(path) as image:
-        image.draft(None, (2 * width, 2 * height))  # JPEG can skip detail that the resize would drop
+        image.draft(None, (3 * width // 2, 3 * height // 2))  # JPEG can skip detail that the resize would drop
         ImageOps.exif_transpose(image, in_place=True)
         resized = _as_rgb(image).resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(resized.convert("L"))[None] if channels == 1 else np.asarray(resized).transpose(2, 0, 1)

@@ -1,5 +1,6 @@
 """A fast stand-in for a model in eval mode, for passes that need no weight gradients."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -81,24 +82,36 @@ class Frozen:
     """
 
     def __init__(self, model: nn.Module, precision: torch.dtype, probe: Tensor) -> None:
-        self.precision = precision
+        self.precision, self.activation_bytes = precision, 0
         with evaluating(model), computing_in(model, torch.float32), torch.no_grad():
             expected = model(probe.clone())
             for folds in (True, False):
                 try:
                     self.module: nn.Module = _fold(model, precision) if folds else model
-                    error = (self(probe.clone()) - expected).square().mean().sqrt()
+                    error = (self._measured(probe.clone()) - expected).square().mean().sqrt()
                 except Exception:  # tracing and channels-last fail on other people's models in many ways
                     continue
                 if error <= TOLERANCE[precision] * expected.std() + 1e-5:
                     break
             else:
                 self.module, self.precision = model, torch.float32
-        self._layers = [layer for layer in self.module.children() if isinstance(layer, Folded)]
+
+    def _layers(self) -> list[Folded]:
+        return [layer for layer in self.module.children() if isinstance(layer, Folded)]
+
+    def _measured(self, images: Tensor) -> Tensor:
+        """The logits. Notes how many bytes the folded layers' outputs take for one image."""
+        sizes: list[int] = []
+        with ExitStack() as hooks:
+            for layer in self._layers():
+                hooks.enter_context(layer.register_forward_hook(lambda _layer, _in, out: sizes.append(out.nbytes)))
+            logits = self(images)
+        self.activation_bytes = sum(sizes) // len(images)
+        return logits
 
     def refresh(self) -> None:
         """Takes up the model's present weights."""
-        for layer in self._layers:
+        for layer in self._layers():
             layer.refresh()
 
     def __call__(self, images: Tensor) -> Tensor:
