@@ -95,7 +95,7 @@ self_train:  # the student
   augment: {rotate: null, zoom: null, stretch: null, shear: null, shift: null, warp: null, stroke: null, colour: null, flip: null}
 
 evaluate:
-  attacks: [pgd20]  # fgsm, pgd10, pgd20 or any pgdN, cw, autoattack
+  attacks: [pgd20]  # fgsm, pgd10, pgd20 or any pgdN, cw, apgd, autoattack
   eps: null  # null is the training budget
   step: 0.25  # of PGD and CW, as a share of eps
   restarts: 1
@@ -133,6 +133,7 @@ teachers:
   no-consistency: {pretrain: {consistency: 0}}
   no-alignment: {pretrain: {alignment: 0}}
   no-augmentation: {pretrain: {augment: {rotate: 0, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0}}}
+  resnet50: {pretrain: {backbone: resnet50}}
   erm: {pretrain: {method: erm}}
   dan: {pretrain: {method: dan}}
   dann: {pretrain: {method: dann}}
@@ -167,6 +168,18 @@ tables:
       - {name: usps-mnist, source: usps, target: mnist}
       - {name: mnist5k-optdigits, source: mnist5k, target: optdigits}
     seeds: [0, 1, 2]
+    teachers: [mdd]
+    rows:
+      - {name: srouda, teacher: mdd, student: srouda}
+  office:  # and those on photos
+    tasks:
+      - {name: amazon-webcam, source: amazon, target: webcam}
+      - {name: dslr-webcam, source: dslr, target: webcam}
+      - {name: amazon-dslr, source: amazon, target: dslr}
+      - {name: dslr-amazon, source: dslr, target: amazon}
+      - {name: webcam-dslr, source: webcam, target: dslr}
+      - {name: webcam-amazon, source: webcam, target: amazon}
+    seeds: [0]
     teachers: [mdd]
     rows:
       - {name: srouda, teacher: mdd, student: srouda}
@@ -301,13 +314,14 @@ tables:
     tasks:
       - {name: amazon-webcam, source: amazon, target: webcam}
     seeds: [0]
-    teachers: [mdd]
+    teachers: [mdd, resnet50]
     rows:
       - {name: dial, teacher: mdd, student: dial-timed}
       - {name: artuda, teacher: mdd, student: artuda-timed}
       - {name: dart, teacher: mdd, student: dart-timed}
       - {name: tarot, teacher: mdd, student: tarot-timed}
       - {name: srouda, teacher: mdd, student: srouda}
+      - {name: resnet50-teacher, teacher: resnet50, student: srouda}
   wide-eps:  # the field's usual budget for digits
     tasks:
       - {name: mnist-usps, source: mnist, target: usps}
@@ -369,7 +383,7 @@ recipes:
         {steps: 1600, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 2/255, usual_images: [2000, 5000],
          attack_steps: 2, meta_every: 40,
          augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
-      evaluate: {sample: 48}
+      evaluate: {sample: 32}
   paper:
     all:
       eps: 8/255
@@ -400,4 +414,4 @@ recipes:
       model: {backbone: resnet50, resolution: 224, mirror: false}
       pretrain: {bottleneck: 1024, backbone_lr: 0.1}
       self_train: {}
-      evaluate: {sample: 48}
+      evaluate: {sample: 32}

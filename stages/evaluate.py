@@ -22,7 +22,7 @@ def evaluate(
         str | None, Option(help="A domain, folder or list file. Default: the model's test images.")
     ] = None,
     attack: Annotated[
-        list[str] | None, Option(help="fgsm, pgdN, cw (the margin loss under L∞ PGD) or autoattack; repeats.")
+        list[str] | None, Option(help="fgsm, pgdN, cw (the margin loss under L∞ PGD), apgd or autoattack; repeats.")
     ] = None,
     eps: Annotated[str | None, Option(help="The L∞ budget, such as 8/255 or 0.3. Default: the model's.")] = None,
     step: Annotated[float | None, Option(help="Step size of PGD and CW, as a share of eps.")] = None,

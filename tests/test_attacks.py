@@ -46,7 +46,7 @@ def short_ensemble(monkeypatch):
 
 @settings(max_examples=60)
 @given(
-    name=st.sampled_from([*ATTACKS, "autoattack"]),
+    name=st.sampled_from([*ATTACKS, "apgd", "autoattack"]),
     shape=st.tuples(st.integers(1, 5), st.sampled_from([1, 3]), st.integers(5, 12), st.integers(5, 12)),
     classes=st.integers(2, 11),
     eps=st.one_of(st.just(0.0), st.floats(1e-4, 1)),
@@ -73,7 +73,7 @@ def test_attacks_keep_the_ball_and_the_range_and_leave_the_model_alone(
     assert (model[0].weight.grad == 1).all() and model[-1].weight.grad is None
 
 
-@pytest.mark.parametrize("name", [*ATTACKS, "autoattack"])
+@pytest.mark.parametrize("name", [*ATTACKS, "apgd", "autoattack"])
 @pytest.mark.parametrize("eps", [0.004, 8 / 255])
 def test_linear_model_has_the_closed_form_robust_accuracy(short_ensemble, name, eps):
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 2)).requires_grad_(False)

@@ -27,13 +27,13 @@ def _seed() -> int:
     return int(torch.randint(2**31, ()))
 
 
-def autoattack(model: Logits, images: Tensor, labels: Tensor, eps: float, classes: int) -> Tensor:
+def autoattack(model: Logits, images: Tensor, labels: Tensor, eps: float, classes: int, only_apgd: bool) -> Tensor:
     """The standard ensemble in its order. Each member attacks the images that the earlier ones left standing."""
     seed = _seed()
     ensemble = _members(model, images, eps, seed)
     ensemble.apgd_targeted.n_target_classes = ensemble.fab.n_target_classes = min(STANDARD_TARGETS, classes - 1)
     ensemble.fab.targeted = True
-    members = [ensemble.apgd, ensemble.apgd_targeted, ensemble.fab, ensemble.square]
+    members = [ensemble.apgd, ensemble.apgd_targeted, *([] if only_apgd else [ensemble.fab, ensemble.square])]
     if classes < TARGETED_DLR_CLASSES:
         members.remove(ensemble.apgd_targeted)
     adversarial = images.clone()

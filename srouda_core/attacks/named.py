@@ -48,11 +48,12 @@ class Attacker:
     ) -> Tensor:
         if not eps or not len(images):
             return images.clone()
-        if name == "autoattack":
+        if name in ("apgd", "autoattack"):
             # FAB and Square compare margins that are smaller than bf16's rounding.
             exact = self.frozen(images, exact=True)
             with full_precision(images.device), _without_weight_gradients(self.model):
-                return autoattack(exact, images, labels, eps, classes=exact(images[:1].clone()).shape[1])
+                classes = exact(images[:1].clone()).shape[1]
+                return autoattack(exact, images, labels, eps, classes, only_apgd=name == "apgd")
         if name == "fgsm":
             ascent, restarts, stop_early = Ascent(eps=eps, steps=1, step_size=eps, start="clean"), 1, False
         else:
@@ -95,7 +96,7 @@ def attack(
 ) -> Tensor:
     """Images within `eps` of `images` in L∞, and in [0, 1], on which `model` errs if the attack can make it.
 
-    `name` is fgsm, pgdN, cw (the margin loss under L∞ PGD) or autoattack. `step` is a share of `eps`.
+    `name` is fgsm, pgdN, cw (the margin loss under L∞ PGD), apgd or autoattack. `step` is a share of `eps`.
     An image stops at the first step that fools the model, unless `stop_early` is off. `precision` is that of
     the search: auto, bf16 or fp32. The model's weights, buffers, mode and gradients stay as they were.
     """

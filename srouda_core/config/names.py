@@ -36,9 +36,9 @@ def check_attack(name: str) -> str:
     pgd = re.fullmatch(r"pgd([1-9][0-9]*)", name)
     if pgd and int(pgd[1]) > MAX_ATTACK_STEPS:
         raise UserError(f"'{name}' takes more than the limit of {MAX_ATTACK_STEPS:,} steps. Ask for fewer.")
-    if not pgd and name not in ("fgsm", "cw", "autoattack"):
+    if not pgd and name not in ("fgsm", "cw", "apgd", "autoattack"):
         raise UserError(
-            f"'{name}' is not an attack. {suggestion(name, ['fgsm', 'pgd10', 'pgd20', 'cw', 'autoattack'])}"
+            f"'{name}' is not an attack. {suggestion(name, ['fgsm', 'pgd10', 'pgd20', 'cw', 'apgd', 'autoattack'])}"
         )
     return name
 
