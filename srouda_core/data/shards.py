@@ -1,7 +1,9 @@
 """A split on disk: numbered safetensors files of uint8 images, read without loading them whole."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -27,10 +29,15 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class Batch:
-    images: Tensor  # float, in [0, 1]
+    read: Callable[[], Tensor]
     indices: Tensor
     labels: Tensor | None = None
     domains: Tensor | None = None
+
+    @cached_property
+    def images(self) -> Tensor:
+        """Float, in [0, 1]. Read at first use: a frozen teacher needs the indices alone."""
+        return self.read().float().div_(255)
 
     @property
     def true_labels(self) -> Tensor:
@@ -66,14 +73,12 @@ class ImageSet:
     def batch(self, indices: Tensor, device: torch.device) -> Batch:
         """`indices` lie on the CPU."""
         on_device = to_device(indices, device)
-        if sum(shard.numel() for shard in self.shards) <= RESIDENT_BYTES[device.type]:
-            if self._joined is None or self._joined.device.type != device.type:
-                self._joined = torch.cat(self.shards).to(device)
-            images = self._joined.index_select(0, on_device)
-        else:
-            images = to_device(self._gather(indices), device)
         extras = [None if extra is None else to_device(extra[indices], device) for extra in (self.labels, self.domains)]
-        return Batch(images.float().div_(255), on_device, *extras)
+        if sum(shard.numel() for shard in self.shards) > RESIDENT_BYTES[device.type]:
+            return Batch(lambda: to_device(self._gather(indices), device), on_device, *extras)
+        if self._joined is None or self._joined.device.type != device.type:
+            self._joined = torch.cat(self.shards).to(device)
+        return Batch(partial(self._joined.index_select, 0, on_device), on_device, *extras)
 
     def _gather(self, indices: Tensor) -> Tensor:
         per_shard = len(self.shards[0])
