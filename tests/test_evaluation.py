@@ -50,9 +50,13 @@ def test_honest_models_raise_no_alarm(student, test_set, trained):
 
 
 def test_scaled_logits_are_caught_and_gain_nothing(student, test_set):
-    scaled = measure(Rigged(student, after=lambda logits: 1000 * logits), test_set)
+    def converged(model):
+        torch.manual_seed(0)  # the same random starts for both
+        return measure(model, test_set, 0.1, "evaluate.attacks=[pgd20, cw]", "evaluate.restarts=3")
+
+    scaled = converged(Rigged(student, after=lambda logits: 1000 * logits))
     assert "gradients" in failed(scaled)
-    assert scaled["worst_case"]["accuracy"] <= measure(student, test_set)["worst_case"]["accuracy"] + 1 / 96
+    assert round(96 * (scaled["worst_case"]["accuracy"] - converged(student)["worst_case"]["accuracy"])) <= 1
 
 
 @pytest.mark.parametrize("quantise", [lambda x: (x * 16).round() / 16, lambda x: (x.detach() * 16).round() / 16])
@@ -112,4 +116,6 @@ def test_images_of_no_source_class_are_counted():
     source = centres[labels] + 0.05 * torch.randn(300, 32)
     target = centres[torch.arange(400) % 8] + 0.1 * torch.randn(400, 32)
     assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 < 5]) == 0
-    assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 >= 5]) > 0.4
+    # Strangers as near as a wrong class fall on both sides of the median; those further off all count.
+    assert 0.3 < unfamiliar_share(source, labels, target[torch.arange(400) % 8 >= 5]) < 0.7
+    assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 >= 5] - 0.1) > 0.9

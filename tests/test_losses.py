@@ -36,7 +36,7 @@ def outputs(count, width=128, classes=10):
 
 def method_of(entry, *assignments):
     settings, data = (
-        settings_with("pretrain.batch=6", "self_train.batch=6", "precision=fp32", *assignments),
+        settings_with("pretrain.batch=6", "self_train.batch=6", "precision=fp32", "pretrain.alignment=1", *assignments),
         small_task(),
     )
     model, teacher, robust = (new_model(settings, data, True) for _ in range(3))

@@ -102,7 +102,8 @@ def test_effort_scales_the_recipe_but_not_named_steps():
     [(2, False, 500), (75, False, 1000), (900, False, 2000), (20_000, False, 4000), (900, True, 8000)],
 )
 def test_the_schedule_suits_the_data_and_the_device(images, on_gpu, steps):
-    params, workload = load("recipes: {fast: {photos: {self_train: {steps: 2000}}}}"), Workload(images, on_gpu)
+    params = load("recipes: {fast: {photos: {self_train: {steps: 2000, usual_images: [300, 5000]}}}}")
+    workload = Workload(images, on_gpu)
     assert params.settings("photos", workload=workload).self_train.steps == steps
     assert load("preset: paper").settings("photos", workload=workload).self_train.steps == 20_000
 

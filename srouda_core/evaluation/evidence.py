@@ -26,7 +26,7 @@ SAMPLE_SEED = 0
 SIDE_SAMPLES = 8  # the teacher, and the source's held-out images, get this many times `evaluate.sample`
 THUMBNAIL = 128
 TRAILING = 0.1
-UNFAMILIAR = 0.4  # a target of other classes altogether gives a half, or more
+UNFAMILIAR = 0.4  # the most that Office-31, whose domains share their classes, gives
 
 
 def trial_of(model: Classifier, images: ImageSet, limit: int | None, settings: Settings, progress: Progress) -> Trial:
