@@ -10,6 +10,7 @@ from srouda_core.data.shards import ImageSet
 from srouda_core.methods.diva import LATENT
 from srouda_core.methods.generalisation import DomainGeneralisation
 from srouda_core.models.classifier import Architecture, Classifier
+from srouda_core.training import loop
 from srouda_core.training.generalisation import coloured_set
 from srouda_core.training.loop import Loop
 
@@ -40,6 +41,24 @@ def test_dial_changes_what_diva_learns_at_a_huge_gamma_y(trainer):
     # DomainLab weighs the term by gamma_reg alone, which here is gamma_reg / gamma_y.
     without, domainlabs, ours = movement(0), movement(0.1 / 7e5), movement(0.1)
     assert (ours - without).norm() > 0.02 * without.norm() > (domainlabs - without).norm()
+
+
+@pytest.mark.parametrize("model", ["erm", "diva"])
+def test_a_stopped_run_resumes_to_the_same_weights(monkeypatch, model):
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "SAVE_COST", 1e9)
+    unbroken, stopped, resumed = (method_with(model=model, trainer="dial-published") for _ in range(3))
+    Loop("train", unbroken, 4, 0).run()
+
+    def stop(done):
+        if done == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Loop("train", stopped, 4, 0, state_file=Path("state.safetensors")).run(stop)
+    assert Path("state.safetensors").exists()
+    Loop("train", resumed, 4, 0, state_file=Path("state.safetensors")).run()
+    assert all(torch.equal(*pair) for pair in zip(unbroken.parameters(), resumed.parameters(), strict=True))
 
 
 def test_a_test_domain_cannot_train():

@@ -58,7 +58,7 @@ def _coverage(trial: Trial) -> dict[str, Any]:
         detail = (
             f"{covered} of the {len(present)} classes in the test images are predicted; the commonest takes {top:.0%}."
         )
-        meaning = "The model has collapsed, and one that always gives the same answer only looks robust."
+        meaning = "The model has collapsed onto some of them, and giving fewer answers only looks robust."
     else:
         passed = top < ONE_CLASS_SHARE or len(trial.predictions) < 10
         detail = f"{used} class(es) are predicted; the commonest takes {top:.0%}."

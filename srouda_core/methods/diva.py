@@ -45,7 +45,7 @@ class DIVA(nn.Module):
 
     def __init__(self, network: Network, domain_encoder: Architecture, gamma_d: float) -> None:
         super().__init__()
-        self.network, self.domain_network, self.gamma_d = network, Network(domain_encoder, "pretrained"), gamma_d
+        self.domain_network, self.gamma_d = Network(domain_encoder, "pretrained"), gamma_d
         self.class_latent, self.domain_latent = Latent(network.head), Latent(self.domain_network.head)
         channels, side, _ = domain_encoder.input_shape
         self.expand = nn.Sequential(
@@ -61,10 +61,10 @@ class DIVA(nn.Module):
             nn.PixelShuffle(4),
         )
 
-    def forward(self, images: Tensor, batch: Batch) -> tuple[Outputs, Losses]:
+    def forward(self, network: Network, images: Tensor, batch: Batch) -> tuple[Outputs, Losses]:
         """The class outputs of `images`, which begin with the batch's, and every loss but that on the class."""
         size, encoder = len(batch.images), self.domain_network
-        mean, log_variance, sample, logits = self.class_latent(self.network.head, self.network.embed(images))
+        mean, log_variance, sample, logits = self.class_latent(network.head, network.embed(images))
         domain_mean, domain_log_variance, domain_sample, domain_logits = self.domain_latent(
             encoder.head, encoder.embed(batch.images)
         )

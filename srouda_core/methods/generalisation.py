@@ -55,7 +55,9 @@ class DomainGeneralisation(Method):
         batch = batches["source"]
         views = [batch.images] if self.dial is None else [batch.images, self.adversarial(batch)]
         images = torch.cat(views)
-        outputs, generative = (self.model.outputs(images), {}) if self.diva is None else self.diva(images, batch)
+        outputs, generative = (
+            (self.model.outputs(images), {}) if self.diva is None else self.diva(self.model.network, images, batch)
+        )
         natural, *attacked = outputs.split([len(view) for view in views])
         losses = {"natural": F.cross_entropy(natural.logits, batch.true_labels)}
         if self.dial is not None:
