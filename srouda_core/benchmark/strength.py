@@ -1,6 +1,7 @@
 """Our attacks' strength beside their likes in torchattacks and foolbox, which run in fp32."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ..attacks.named import CW_STEPS, attack
 from ..attacks.verdict import exact_logits
-from ..hardware import chunk_size
+from ..hardware import chunk_size, seeded
 from .attacks import Peer, peers
 
 
@@ -43,7 +44,10 @@ def strength_rows(model: nn.Module, images: Tensor, labels: Tensor, eps: float) 
     right = exact_logits(model, images).argmax(1) == labels
     batches = list(zip(*(part[right].split(chunk_size(images)) for part in (images, labels)), strict=True))
 
-    def accuracy(adversarial: Tensor) -> float:
+    def accuracy(perturb: Peer) -> float:
+        # One seed for all, so that the luck of the random starts does not pass for a difference in strength.
+        with seeded(0, images.device):
+            adversarial = torch.cat([perturb(*batch) for batch in batches])
         return int((exact_logits(model, adversarial).argmax(1) == labels[right]).sum()) / len(images)
 
     for name, peer in _likes(model, eps).items():
@@ -52,6 +56,6 @@ def strength_rows(model: nn.Module, images: Tensor, labels: Tensor, eps: float) 
             "eps": eps,
             "n": len(images),
             "clean": int(right.sum()) / len(images),
-            "ours": accuracy(attack(model, images[right], labels[right], name, eps)),
-            "peer": accuracy(torch.cat([peer(*batch) for batch in batches])),
+            "ours": accuracy(partial(attack, model, name=name, eps=eps)),
+            "peer": accuracy(peer),
         }
