@@ -314,14 +314,13 @@ tables:
     tasks:
       - {name: amazon-webcam, source: amazon, target: webcam}
     seeds: [0]
-    teachers: [mdd, resnet50]
+    teachers: [mdd]
     rows:
       - {name: dial, teacher: mdd, student: dial-timed}
       - {name: artuda, teacher: mdd, student: artuda-timed}
       - {name: dart, teacher: mdd, student: dart-timed}
       - {name: tarot, teacher: mdd, student: tarot-timed}
       - {name: srouda, teacher: mdd, student: srouda}
-      - {name: resnet50-teacher, teacher: resnet50, student: srouda}
   wide-eps:  # the field's usual budget for digits
     tasks:
       - {name: mnist-usps, source: mnist, target: usps}
