@@ -14,6 +14,7 @@ from srouda_core.attacks.ascent import input_gradient, log_odds_against, margin
 from srouda_core.attacks.verdict import verdict
 from srouda_core.benchmark.attacks import peers
 from srouda_core.errors import UserError
+from srouda_core.hardware import pick_precision
 from srouda_core.models import layout
 from srouda_core.models.classifier import Architecture, Classifier, evaluating
 from srouda_core.models.frozen import Frozen
@@ -133,6 +134,8 @@ def test_folded_model_has_the_logits_and_gradients_of_the_original(backbone, sha
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
 def test_a_folded_transformer_has_the_features_of_the_original(precision, tolerance):
+    if precision == torch.bfloat16 and pick_precision(torch.device("cpu")) != precision:
+        pytest.skip("this CPU has no bf16")
     backbone = Classifier(Architecture("vit_tiny_patch16_224", 48, 0, ("a", "b"), (3, 48, 48))).network.backbone.eval()
     images = torch.randn(5, 3, 48, 48)
     frozen = Frozen(backbone, precision, images[:2])
