@@ -25,6 +25,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch, tmp_path):
     torch.manual_seed(0)
+    torch.backends.cudnn.deterministic = True  # as the command line has it
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SROUDA_CACHE", raising=False)
 

@@ -28,6 +28,7 @@ from srouda_core.models.classifier import Outputs
 from srouda_core.training.stages import new_model
 
 approx = pytest.approx
+END = torch.tensor(1.0)  # of training
 
 
 def outputs(count, width=128, classes=10):
@@ -39,7 +40,7 @@ def method_of(entry, *assignments):
         settings_with("pretrain.batch=6", "self_train.batch=6", "precision=fp32", "pretrain.alignment=1", *assignments),
         small_task(),
     )
-    model, teacher, robust = (new_model(settings, data, True) for _ in range(3))
+    model, teacher, robust = (new_model(settings, data, True).cpu() for _ in range(3))
     return method_class(entry)(Setup(settings, data, model, PixelViews(teacher, settings.pretrain), robust))
 
 
@@ -56,7 +57,7 @@ def test_mdd_and_its_gradient():
     on_source, on_target = (disparity.rival(side.features).softmax(1) for side in (source, target))
     expected = 4 * sum(-on_source[i, source.logits[i].argmax()].log() for i in range(3)) / 3
     expected += sum(-(1 - on_target[i, target.logits[i].argmax()]).log() for i in range(4)) / 4
-    loss = disparity(source, target, 0.2)
+    loss = disparity(source, target, torch.tensor(0.2))
     assert loss.item() == approx(expected.item(), rel=1e-5)
     ours, plain = (torch.autograd.grad(value, target.features)[0] for value in (loss, expected))
     assert ours == approx(-0.1 * (2 / (1 + math.exp(-1)) - 1) * plain, abs=1e-8)
@@ -65,7 +66,7 @@ def test_mdd_and_its_gradient():
 def test_mdd_stays_finite_when_the_rival_is_certain():
     disparity, features = Disparity(4, 3), torch.randn(2, 4) * 1e4
     certain = Outputs(features, disparity.rival(features))
-    assert disparity(certain, certain, 1).isfinite()
+    assert disparity(certain, certain, END).isfinite()
 
 
 def kernel_by_hand(rows, widths):
@@ -86,7 +87,7 @@ def test_mean_discrepancies(name):
     expected = (
         mean(permutations(range(3), 2)) + mean(permutations(range(3, 7), 2)) - 2 * mean(product(range(3), range(3, 7)))
     )
-    (loss,) = method_of(TEACHERS[name]).discrepancy(source, target, 100).values()
+    (loss,) = method_of(TEACHERS[name]).discrepancy(source, target, 100 * END).values()
     assert loss.item() == approx(expected, abs=1e-5)
 
 
@@ -105,7 +106,7 @@ def test_domain_discriminators(name):
     expected = F.binary_cross_entropy(
         method.critic.discriminator(inputs).sigmoid()[:, 0], torch.tensor([1.0] * 4 + [0] * 4)
     )
-    (loss,) = method.discrepancy(source, target, 100).values()
+    (loss,) = method.discrepancy(source, target, 100 * END).values()
     assert loss.item() == approx(expected.item(), rel=1e-5)
     ours, plain = (torch.autograd.grad(value, source.features)[0] for value in (loss, expected))
     assert ours == approx(-plain, abs=1e-6)
@@ -136,12 +137,12 @@ def test_rfa_by_hand():
 def test_dial_terms():
     natural, attacked, labels = outputs(4), outputs(4), torch.tensor([0, 1, 2, 3])
     robust = -attacked.logits.log_softmax(1).diagonal().mean().item()
-    assert {k: v.item() for k, v in DialTerms(128, 0.1, 0)(natural, attacked, labels, 1).items()} == {
+    assert {k: v.item() for k, v in DialTerms(128, 0.1, 0)(natural, attacked, labels, END).items()} == {
         "adversarial": approx(0.1 * robust)
     }
     published = DialTerms(128, 6, 0.1)
     expected = 0.1 * published.critic(natural.features, attacked.features, 1)
-    assert published(natural, attacked, labels, 1)["domain"].item() == approx(expected.item())
+    assert published(natural, attacked, labels, END)["domain"].item() == approx(expected.item())
 
 
 @pytest.mark.parametrize("name", ["source-at", "at-uda", "uda-at", "artuda", "dart", "tarot", "dial"])
@@ -151,7 +152,7 @@ def test_students_put_their_terms_on_the_right_images(name):
     method.view, method.adversary.forward = lambda batch: batch.images, lambda images, *_: 1 - images
     data, cpu = small_task(), torch.device("cpu")
     source, target = data.source.batch(torch.arange(6), cpu), data.target.batch(torch.arange(6), cpu)
-    step = SimpleNamespace(progress=0.5, descend=lambda _name, terms: taken.update(terms))
+    step = SimpleNamespace(progress=END / 2, descend=lambda _name, terms: taken.update(terms))
     method.update({"source": source, "target": target}, step)
 
     student, pseudo_labels = method.student, method.views.classifier.eval()(target.images).argmax(1)

@@ -14,13 +14,16 @@ from support import QUICK, QUICK_VALUES, ROOT, Notes, cli, metrics_of, same_weig
 from torch import nn
 
 from srouda_core import load_model
+from srouda_core.attacks.ascent import input_gradient, log_odds_against
 from srouda_core.errors import DivergedError, UserError
 from srouda_core.files import read_json
-from srouda_core.methods.base import Setup
+from srouda_core.hardware import pick_device
+from srouda_core.methods.base import Method, Setup
 from srouda_core.methods.srouda import SRoUDA
 from srouda_core.methods.table import STUDENTS, TEACHERS
 from srouda_core.methods.views import PixelViews
 from srouda_core.models.backbones import build_backbone
+from srouda_core.models.classifier import Architecture, Classifier
 from srouda_core.models.frozen import Frozen
 from srouda_core.tensor_files import read_tensors
 from srouda_core.training import loop as loop_module
@@ -90,7 +93,7 @@ def test_sampler_shows_each_image_once_an_epoch(images, batch):
     assert torch.equal(Sampler(images, batch, 0).indices(images - 1), seen[-batch:])
 
 
-@pytest.mark.parametrize(
+every_method = pytest.mark.parametrize(
     "assignments",
     [
         *([f"pretrain.method={name}"] for name in TEACHERS),
@@ -100,6 +103,9 @@ def test_sampler_shows_each_image_once_an_epoch(images, batch):
     ],
     ids=" ".join,
 )
+
+
+@every_method
 def test_every_method_resumes_to_the_weights_of_an_unbroken_run(monkeypatch, assignments):
     monkeypatch.setattr(loop_module, "SAVE_SECONDS", 0)
     monkeypatch.setattr(loop_module, "SAVE_COST", 1e9)
@@ -156,7 +162,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(folders, quick_ru
     assert Path("killed/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
 
 
-def test_two_processes_train_resume_and_agree(trained):
+def test_two_processes_train_resume_and_agree(trained, monkeypatch):
     Path("eager.py").write_text(EAGER)
     launch = [
         sys.executable,
@@ -167,6 +173,8 @@ def test_two_processes_train_resume_and_agree(trained):
         "--nproc-per-node=2",
     ]
     steps = ["--set", "pretrain.steps=120", "--set", "self_train.steps=150", "--set", "evaluate.sample=8"]
+    if torch.cuda.device_count() == 1:  # each process needs a GPU of its own
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [*launch, "eager.py", "run", "--source", "mnist5k", "--target", "optdigits", "--out", "out", *steps]
     kill_during_self_training(command, "out")
     assert "resuming from step" in shell(*command)
@@ -211,11 +219,12 @@ def test_the_students_source_loss_moves_the_teacher(form):
 def test_a_nan_stops_the_run_and_keeps_the_last_good_state(monkeypatch):
     monkeypatch.setattr(loop_module, "SAVE_SECONDS", 0)
     monkeypatch.setattr(loop_module, "SAVE_COST", 1e9)
-    method = srouda()
+    method, factor = srouda(), torch.ones((), device=pick_device())
+    method.view = lambda batch: batch.images * factor
 
     def poison(done):
         if done == 3:
-            method.view = lambda batch: batch.images * torch.nan
+            factor.fill_(torch.nan)
 
     with pytest.raises(DivergedError, match="self-train stopped at step 4"):
         Loop("self-train", method, 500, 0, state_file=Path("state")).run(poison)
@@ -233,7 +242,7 @@ class Overfitted(nn.Module):
 
 def test_collapse_of_one_step_training_is_detected_and_lengthens_the_attack():
     method = srouda("self_train.eps_warmup=0")
-    loop, images = Loop("self-train", method, 10, 0), torch.full((16, 1, 32, 32), 0.5)
+    loop, images = Loop("self-train", method, 10, 0), torch.full((16, 1, 32, 32), 0.5, device=pick_device())
     method.adversary.review(images, loop)
     assert method.adversary.steps == 1
     method.adversary.attack.frozen.module = Overfitted()
@@ -266,7 +275,7 @@ def test_a_step_on_the_gpu_never_waits_for_it(assignments):
     method = srouda("self_train.meta_every=1", *assignments)
     loop = Loop("self-train", method, 10, 0)
     with loop_module.computing_in(method, loop.precision):
-        loop.advance()
+        loop.advance(), loop.advance()
         torch.cuda.set_sync_debug_mode("error")
         try:
             loop.advance()
@@ -286,3 +295,37 @@ def test_attacks_on_the_gpu_match_the_cpu(student, test_set):
         return (model(attack(model, images, labels, "pgd20", 0.06)).argmax(1) == labels).float().mean().item()
 
     assert robust("cuda") == pytest.approx(robust("cpu"), abs=0.02)
+
+
+@pytest.mark.cuda
+@every_method
+def test_replayed_steps_give_the_weights_of_plain_ones(monkeypatch, assignments):
+    assignments = [*assignments, "pretrain.steps=9", "self_train.steps=9", "self_train.meta_every=2"]
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    replayed = train("replayed", *assignments)
+    assert len(replays) >= 15
+    monkeypatch.setattr(loop_module, "Replayer", lambda: None)
+    plain = train("plain", *assignments)
+    assert replayed.read_bytes() == plain.read_bytes()
+    assert read_json(replayed.parent / "history.json")["losses"] == read_json(plain.parent / "history.json")["losses"]
+
+
+def test_a_new_method_is_not_replayed_unless_it_says_so():
+    class Variant(SRoUDA):
+        pass
+
+    assert SRoUDA.replayable and not Variant.replayable and not Method.replayable
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("backbone", "shape"), [("dtn", (3, 31, 31)), ("lenet", (1, 28, 28)), ("resnet18", (3, 45, 45))]
+)
+def test_the_fused_model_on_the_gpu_has_the_gradients_of_the_original(backbone, shape):
+    model = Classifier(Architecture(backbone, shape[1], 0, ("a", "b", "c"), shape)).cuda().eval()
+    images, labels = torch.rand(32, *shape).cuda(), torch.randint(3, (32,)).cuda()
+    frozen = Frozen(model, torch.bfloat16, images)
+    assert frozen.module is not model
+    ours, theirs = (input_gradient(each, log_odds_against, images, labels)[0].flatten() for each in (frozen, model))
+    assert torch.cosine_similarity(ours, theirs, 0) > 0.95

@@ -19,9 +19,9 @@ Settled = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Ascent:
-    eps: float
+    eps: Tensor | float
     steps: int
-    step_size: float
+    step_size: Tensor | float
     start: Literal["clean", "uniform", "gaussian"]
     noise: float = 0.001  # the spread of a gaussian start
 
@@ -66,7 +66,7 @@ def ascend(
     low, high = (images - ascent.eps).clamp_(min=0), (images + ascent.eps).clamp_(max=1)
     current = images.clone()
     if ascent.start == "uniform":
-        current.add_(torch.empty_like(images).uniform_(-ascent.eps, ascent.eps))
+        current.add_(torch.empty_like(images).uniform_(-1, 1).mul_(ascent.eps))
     elif ascent.start == "gaussian":
         current.add_(torch.randn_like(images), alpha=ascent.noise)
     current.clamp_(low, high)
@@ -84,7 +84,7 @@ def ascend(
                     fooled[fooled.clone()] = settled(chunk[fooled], target[fooled])
                     gradient[fooled] = 0
                 done.append(fooled)
-            chunk.add_(gradient.sign(), alpha=ascent.step_size).clamp_(floor, ceiling)
+            chunk.add_(gradient.sign().mul_(ascent.step_size)).clamp_(floor, ceiling)
         if done and (finished := torch.cat(done)).any():
             if rows is None:
                 rows = torch.arange(len(images), device=images.device)

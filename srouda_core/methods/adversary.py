@@ -51,8 +51,8 @@ class Adversary(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.steps = int(state)
 
-    def ascent(self, progress: float, steps: int) -> Ascent:
-        eps = self.eps * (min(1, progress / self.settings.eps_warmup) if self.settings.eps_warmup else 1)
+    def ascent(self, progress: Tensor, steps: int) -> Ascent:
+        eps = self.eps * ((progress / self.settings.eps_warmup).clamp(max=1) if self.settings.eps_warmup else 1)
         step_size = eps * min(1.25, max(0.25, 2 / steps))
         return Ascent(
             eps=eps, steps=steps, step_size=step_size, start="uniform" if self.settings.random_start else "clean"

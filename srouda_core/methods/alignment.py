@@ -1,6 +1,7 @@
 """Pre-training of the teacher (Eq. 1): source cross-entropy, a discrepancy between domains, and RMA."""
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from ..models.classifier import Outputs, evaluating
@@ -26,7 +27,7 @@ class Alignment(ERM):
         if isinstance(self.views, FeatureViews) and self.settings.neighbours:
             self.propagation = Propagation(self.views.target_features, self.settings.neighbours, self.classes)
 
-    def discrepancy(self, source: Outputs, target: Outputs, progress: float) -> Losses:
+    def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         raise NotImplementedError
 
     def review(self, batches: Batches, step: Step) -> None:
@@ -44,7 +45,7 @@ class Alignment(ERM):
         losses = {"source": F.cross_entropy(on_source.logits, source.true_labels)}
         # Without a consistency loss, masked images act as the paper has them: as more target data.
         losses |= self.discrepancy(on_source, plain if self.settings.consistency else on_both, step.progress)
-        trust = self.settings.consistency * min(1, max(0, (step.progress - TRUST_FROM) / TRUST_OVER))
+        trust = self.settings.consistency * ((step.progress - TRUST_FROM) / TRUST_OVER).clamp(0, 1)
         if self.propagation is not None:
             labels = self.propagation.labels_of(target.indices).repeat(2, 1)
             losses["consistency"] = trust * F.cross_entropy(on_both.logits, labels)

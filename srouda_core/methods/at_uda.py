@@ -7,7 +7,7 @@ from .mdd import Disparity
 from .student import Student
 
 
-class ATUDA(Student):
+class ATUDA(Student, replayable=True):
     reads = ("target", "source")
 
     def __init__(self, setup: Setup) -> None:

@@ -14,7 +14,7 @@ LARGEST_PRODUCT = 16_384
 RANDOM_WIDTH = 1024
 
 
-class CDAN(Alignment):
+class CDAN(Alignment, replayable=True):
     feature_map: Tensor
     class_map: Tensor
 
@@ -32,6 +32,6 @@ class CDAN(Alignment):
             return (probabilities[:, :, None] * outputs.features[:, None]).flatten(1)
         return (outputs.features @ self.feature_map) * (probabilities @ self.class_map) / math.sqrt(RANDOM_WIDTH)
 
-    def discrepancy(self, source: Outputs, target: Outputs, progress: float) -> Losses:
+    def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         weight = self.settings.alignment * warm_up(progress)
         return {"domain": self.critic(self.conditioned(source), self.conditioned(target), weight)}

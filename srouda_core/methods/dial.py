@@ -21,14 +21,14 @@ class DialTerms(nn.Module):
         self.robust, self.domain = robust, domain
         self.critic = DomainCritic(width, CRITIC_WIDTH) if domain else None
 
-    def forward(self, natural: Outputs, attacked: Outputs, labels: Tensor, progress: float) -> Losses:
+    def forward(self, natural: Outputs, attacked: Outputs, labels: Tensor, progress: Tensor) -> Losses:
         losses = {"adversarial": self.robust * F.cross_entropy(attacked.logits, labels)}
         if self.critic is not None:
             losses["domain"] = self.domain * self.critic(natural.features, attacked.features, warm_up(progress))
         return losses
 
 
-class DIAL(Student):
+class DIAL(Student, replayable=True):
     """The published method, with cross-entropy as its robust term. It never sees the target."""
 
     reads = ("source",)

@@ -1,6 +1,7 @@
 """Maximum mean discrepancy between the joint distributions of features and predictions (Long et al. 2017)."""
 
 import torch
+from torch import Tensor
 
 from ..models.classifier import Outputs
 from .alignment import Alignment
@@ -9,8 +10,8 @@ from .dan import WIDTHS
 from .losses import gaussian_kernel, mean_discrepancy, warm_up
 
 
-class JAN(Alignment):
-    def discrepancy(self, source: Outputs, target: Outputs, progress: float) -> Losses:
+class JAN(Alignment, replayable=True):
+    def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         features = gaussian_kernel(torch.cat([source.features, target.features]), WIDTHS)
         predictions = gaussian_kernel(torch.cat([source.logits, target.logits]).softmax(1), [1])
         joint = mean_discrepancy(features * predictions, len(source.features))

@@ -1,6 +1,5 @@
 """Pieces that several methods share."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,15 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def reverse_gradient(features: Tensor, weight: float) -> Tensor:
+def reverse_gradient(features: Tensor, weight: Tensor | float) -> Tensor:
     """The same values, with their gradient multiplied by −weight."""
     fixed = features.detach()
     return fixed - weight * (features - fixed)
 
 
-def warm_up(progress: float, steepness: float = 10) -> float:
+def warm_up(progress: Tensor, steepness: float = 10) -> Tensor:
     """Rises from 0 towards 1 (Ganin et al. 2016)."""
-    return 2 / (1 + math.exp(-steepness * progress)) - 1
+    return 2 * (steepness * progress).sigmoid() - 1
 
 
 def one_hot(labels: Tensor, like: Tensor) -> Tensor:
@@ -63,6 +62,6 @@ class DomainCritic(nn.Module):
         super().__init__()
         self.discriminator = perceptron(width, hidden, 1)
 
-    def forward(self, first: Tensor, second: Tensor, weight: float) -> Tensor:
+    def forward(self, first: Tensor, second: Tensor, weight: Tensor | float) -> Tensor:
         scores = self.discriminator(reverse_gradient(torch.cat([first, second]), weight))
         return (F.softplus(-scores[: len(first)]).mean() + F.softplus(scores[len(first) :]).mean()) / 2

@@ -23,7 +23,7 @@ class Disparity(nn.Module):
         self.rival = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, classes))
         self.weight = ETA * weight
 
-    def forward(self, source: Outputs, target: Outputs, progress: float) -> Tensor:
+    def forward(self, source: Outputs, target: Outputs, progress: Tensor) -> Tensor:
         features = reverse_gradient(torch.cat([source.features, target.features]), self.weight * warm_up(progress, 5))
         on_source, on_target = self.rival(features).split([len(source.logits), len(target.logits)])
         agree = F.cross_entropy(on_source, source.logits.argmax(1))
@@ -32,10 +32,10 @@ class Disparity(nn.Module):
         return MARGIN * agree + disagree
 
 
-class MDD(Alignment):
+class MDD(Alignment, replayable=True):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.disparity = Disparity(self.width, self.classes, self.settings.alignment)
 
-    def discrepancy(self, source: Outputs, target: Outputs, progress: float) -> Losses:
+    def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         return {"disparity": self.disparity(source, target, progress)}

@@ -7,7 +7,7 @@ from .dart import AlignedSelfTraining
 from .mdd import Disparity
 
 
-class TAROT(AlignedSelfTraining):
+class TAROT(AlignedSelfTraining, replayable=True):
     starts_from_teacher = False
     needs_robust_model = True
     defaults: ClassVar[dict[str, float]] = {"alpha": 0.1}

@@ -11,7 +11,7 @@ from .student import Student
 from .views import FeatureViews
 
 
-class UDAAT(Student):
+class UDAAT(Student, replayable=True):
     reads: ClassVar[tuple[str, ...]] = ("target",)
 
     def __init__(self, setup: Setup) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from ..hardware import autocast
+from ..hardware import autocast, full_precision
 from . import layout
 from .classifier import computing_in, evaluating
 from .folded import Folded
@@ -83,7 +83,7 @@ class Frozen:
 
     def __init__(self, model: nn.Module, precision: torch.dtype, probe: Tensor) -> None:
         self.precision, self.activation_bytes = precision, 0
-        with evaluating(model), computing_in(model, torch.float32), torch.no_grad():
+        with evaluating(model), computing_in(model, torch.float32), full_precision(probe.device), torch.no_grad():
             expected = model(probe.clone())
             for folds in (True, False):
                 try:

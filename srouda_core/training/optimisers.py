@@ -27,19 +27,24 @@ class ScheduledOptimiser:
         slow = [parameter for name, parameter in named if "backbone." in name]
         other = [parameter for name, parameter in named if "backbone." not in name]
         self.parameters = [*slow, *other]
-        groups = [{"params": slow, "share": settings.backbone_lr}, {"params": other, "share": 1}]
+        groups: list[dict[str, Any]] = [{"params": slow, "share": settings.backbone_lr}, {"params": other, "share": 1}]
         options: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
+        on_gpu = self.parameters[0].is_cuda
+        for group in groups if on_gpu else ():  # a replayed step reads its rate from the device
+            group["lr"] = torch.zeros((), device=self.parameters[0].device)
         self.optimiser: torch.optim.Optimizer
         if settings.optimiser == "sgd":
             self.optimiser = torch.optim.SGD(groups, momentum=0.9, nesterov=True, **options)
         else:
-            self.optimiser = (torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam)(
-                groups, **options
-            )
+            kind = torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam
+            self.optimiser = kind(groups, capturable=on_gpu, **options)
 
-    def step(self, index: int, steps: int) -> None:
+    def set_rate(self, index: int, steps: int) -> None:
         for group in self.optimiser.param_groups:
-            group["lr"] = self.settings.lr * group["share"] * rate_share(self.settings.schedule, index, steps)
+            rate = self.settings.lr * group["share"] * rate_share(self.settings.schedule, index, steps)
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+    def step(self) -> None:
         self.optimiser.step()
         self.optimiser.zero_grad()
 
