@@ -130,6 +130,9 @@ teachers:
   no-rma: {pretrain: {rma: 0}}
   untrained: {pretrain: {steps: 0}}
   poor: {effort: 0.05}
+  fifth: {effort: 0.2}
+  half: {effort: 0.5}
+  triple: {effort: 3}
   no-consistency: {pretrain: {consistency: 0}}
   no-alignment: {pretrain: {alignment: 0}}
   no-augmentation: {pretrain: {augment: {rotate: 0, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0}}}
@@ -159,6 +162,10 @@ students:
   dart-timed: {self_train: {method: dart}, effort: 0.7}
   tarot-timed: {self_train: {method: tarot}, effort: 0.45}
   wide-eps: {eps: 0.3}
+  twentieth: {effort: 0.05}
+  fifth: {effort: 0.2}
+  half: {effort: 0.5}
+  triple: {effort: 3}
 
 # Ready grids. Run one with: dvc exp run -S 'grid=${tables.table2}'
 tables:
@@ -298,6 +305,17 @@ tables:
       - {name: no-meta, teacher: mdd, student: no-meta}
       - {name: scalar-meta, teacher: mdd, student: scalar-meta}
       - {name: srouda, teacher: mdd, student: srouda}
+  effort:  # time against robustness
+    tasks:
+      - {name: usps-mnist, source: usps, target: mnist}
+    seeds: [0]
+    teachers: [poor, fifth, half, mdd, triple]
+    rows:
+      - {name: twentieth, teacher: poor, student: twentieth}
+      - {name: fifth, teacher: fifth, student: fifth}
+      - {name: half, teacher: half, student: half}
+      - {name: srouda, teacher: mdd, student: srouda}
+      - {name: triple, teacher: triple, student: triple}
   rivals:  # at equal time for the second stage
     tasks:
       - {name: mnist-usps, source: mnist, target: usps}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from srouda_core.reporting.page import verdict_of
+from srouda_core.reporting.page import verdict_of, write_report
 from srouda_core.reporting.published import published
 from srouda_core.reporting.results import Evaluation, Figure, Result
 from srouda_core.reporting.tables import Table, as_csv, as_latex, as_markdown, tables_of
@@ -57,6 +57,14 @@ def test_small_differences_are_called_noise(evaluation):
     assert "p = 0.250, noise" in Result("t", "a", [with_fallen(evaluation, 3)]).against(reference)
     assert "real" in Result("t", "b", [with_fallen(evaluation, 30)]).against(reference)
     assert "spread" in Result("t", "c", [evaluation, with_fallen(evaluation, 60)]).against(reference)
+
+
+def test_several_rows_are_plotted_over_their_time(evaluation, tmp_path):
+    names = ["brief", "$middle$", "srouda"]
+    results = [Result("t", name, [with_fallen(evaluation, 10 * number)]) for number, name in enumerate(names)]
+    write_report(results, tmp_path / "report.html", tmp_path)
+    assert all(f">{name}<" in (tmp_path / "t.robustness-over-time.svg").read_text() for name in names)
+    assert "robustness-over-time" in (tmp_path / "report.html").read_text()
 
 
 def test_seeds_give_a_mean_and_a_spread():

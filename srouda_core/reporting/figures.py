@@ -2,15 +2,16 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
-from .results import Evaluation
+from .results import Evaluation, Result
 
 BLUE, RED, GREY = "#2563eb", "#dc2626", "#64748b"
 CONFUSION_CLASSES = 32
@@ -103,6 +104,31 @@ def _confusion(axes: Any, evaluation: Evaluation) -> None:
     axes.set(title=f"Confusion on clean images{part}", xlabel="predicted", ylabel="true")
 
 
+def _over_time(axes: Any, rows: Sequence[Result]) -> None:
+    for row in rows:
+        worst = row.figures["worst case"]
+        point = (row.seconds / 60, 100 * worst.mean)
+        axes.vlines(point[0], *(100 * end for end in worst.ci95), color=GREY, lw=0.8)
+        axes.plot(*point, "o", color=BLUE, ms=4)
+        axes.annotate(row.row, point, (4, -10), textcoords="offset points", fontsize=8)
+    axes.set(title=f"{rows[0].task}: worst case over training time", xlabel="minutes", ylabel="%", xscale="log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+
+
+def _svg(draw: Callable[[Any, Any], None], subject: Any, height: float = 3.3) -> str:
+    with _styled():
+        figure, text = Figure((5.2, height), layout="constrained"), io.StringIO()
+        draw(figure.subplots(), subject)
+        figure.savefig(text, format="svg", metadata={"Date": None})
+    return text.getvalue()
+
+
+def time_figure(rows: Sequence[Result]) -> str:
+    """The rows of one task, each with its 95% interval."""
+    return _svg(_over_time, rows)
+
+
 def figures_of(evaluation: Evaluation) -> dict[str, str]:
     """By file name, without the ending."""
     histories = evaluation.record["histories"]
@@ -114,12 +140,8 @@ def figures_of(evaluation: Evaluation) -> dict[str, str]:
         "features": (_feature_map, len(evaluation.tensors["features.clean"]) > 2),
         "confusion": (_confusion, evaluation.metrics["clean"] is not None),
     }
-    drawn = {}
-    with _styled():
-        for name, (draw, wanted) in plots.items():
-            if wanted:
-                figure, text = Figure((5.2, 5 if name == "confusion" else 3.3), layout="constrained"), io.StringIO()
-                draw(figure.subplots(), evaluation)
-                figure.savefig(text, format="svg", metadata={"Date": None})
-                drawn[name] = text.getvalue()
-    return drawn
+    return {
+        name: _svg(draw, evaluation, 5 if name == "confusion" else 3.3)
+        for name, (draw, wanted) in plots.items()
+        if wanted
+    }

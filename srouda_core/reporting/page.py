@@ -12,17 +12,22 @@ from torch import Tensor
 
 from ..config.names import show_eps
 from ..files import write_text
-from .figures import figures_of
+from .figures import figures_of, time_figure
 from .results import Evaluation, Figure, Result, by_task, main_result
 from .tables import tables_of
 
 CLASS_ROWS = 1000
+PLOTTED_ROWS = 3  # the fewest that make a plot over time
 PICTURED_ROWS = 12  # beyond these, only each task's main row shows images
 USEFUL_OVER_GUESSING = 0.25  # of the way from always giving the commonest class to always being right
 
 
 def _address(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{b64encode(content).decode()}"
+
+
+def _drawing(svg: str) -> str:
+    return _address("image/svg+xml", svg.encode(errors="replace"))
 
 
 def _picture(pixels: Tensor) -> str:
@@ -96,9 +101,7 @@ def write_report(results: Sequence[Result], path: Path, figure_folder: Path) -> 
         details.append(
             {
                 "result": result,
-                "figures": {
-                    name: _address("image/svg+xml", svg.encode(errors="replace")) for name, svg in figures.items()
-                },
+                "figures": {name: _drawing(svg) for name, svg in figures.items()},
                 "classes": _classes(evaluation),
                 "notes": [note for history in evaluation.record["histories"].values() for note in history["notes"]],
             }
@@ -106,5 +109,9 @@ def write_report(results: Sequence[Result], path: Path, figure_folder: Path) -> 
         )
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"percent": lambda share: f"{100 * share:.1f}", "eps": show_eps}
-    summaries = [(main, verdict_of(main), table) for main, table in zip(mains, tables_of(results), strict=True)]
+    summaries = []
+    for rows, main, table in zip(tasks, mains, tables_of(results), strict=True):
+        if svg := time_figure(rows) if len(rows) >= PLOTTED_ROWS else "":
+            write_text(figure_folder / f"{main.task}.robustness-over-time.svg", svg)
+        summaries.append((main, verdict_of(main), table, svg and _drawing(svg)))
     write_text(path, templates.get_template("report.html.jinja").render(summaries=summaries, details=details))
