@@ -43,7 +43,7 @@ pretrain:  # the teacher
   usual_images: null  # outside this range of target sizes, steps follow the square root of the size
   gpu_effort: null  # multiplies the steps on a GPU
   batch: null  # from each domain
-  optimiser: null  # adamw, adam or sgd (Nesterov)
+  optimiser: null  # adamw, adam, sgd (Nesterov) or muon (with AdamW for all but the backbone's matrices)
   lr: null
   backbone_lr: null  # the backbone's share of lr
   weight_decay: null

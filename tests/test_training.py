@@ -99,6 +99,7 @@ every_method = pytest.mark.parametrize(
         *([f"pretrain.method={name}"] for name in TEACHERS),
         *([f"self_train.method={name}"] for name in STUDENTS if name not in ("srouda", "uda")),
         ["preset=paper", "self_train.attack_steps=2"],
+        ["self_train.optimiser=muon"],
         ["pretrain.backbone=lenet", "pretrain.frozen=true", "pretrain.neighbours=3", "self_train.distil=1"],
     ],
     ids=" ".join,

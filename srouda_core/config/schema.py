@@ -81,7 +81,7 @@ class Augment(Section):
 
 
 class Optimiser(Section):
-    optimiser: Literal["adamw", "adam", "sgd"]
+    optimiser: Literal["adamw", "adam", "sgd", "muon"]
     lr: Annotated[float, Field(gt=0)]
     backbone_lr: Weight
     weight_decay: Weight

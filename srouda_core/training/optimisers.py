@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..methods.base import Trainable
+from .muon import Muon, suits_muon
 
 WARM_UP = 0.1
 # TLlib's decay for MDD over its 20,000 steps, stretched to whatever length the schedule has.
@@ -21,35 +22,52 @@ def rate_share(schedule: str, index: int, steps: int) -> float:
 
 
 class ScheduledOptimiser:
-    def __init__(self, trainable: Trainable) -> None:
+    """`muon` moves the backbone's hidden matrices, and leaves the rest to AdamW."""
+
+    def __init__(self, trainable: Trainable, precision: torch.dtype) -> None:
         settings = self.settings = trainable.settings
         named = [pair for module in trainable.modules for pair in module.named_parameters() if pair[1].requires_grad]
-        slow = [parameter for name, parameter in named if "backbone." in name]
+        backbone = [parameter for name, parameter in named if "backbone." in name]
         other = [parameter for name, parameter in named if "backbone." not in name]
-        self.parameters = [*slow, *other]
-        groups: list[dict[str, Any]] = [{"params": slow, "share": settings.backbone_lr}, {"params": other, "share": 1}]
-        options: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
-        on_gpu = self.parameters[0].is_cuda
-        for group in groups if on_gpu else ():  # a replayed step reads its rate from the device
-            group["lr"] = torch.zeros((), device=self.parameters[0].device)
-        self.optimiser: torch.optim.Optimizer
+        self.parameters, device = [*backbone, *other], named[0][1].device
+
+        def group(parameters: list[Any], share: float) -> dict[str, Any]:
+            # A replayed step reads its rate from the device.
+            rate = torch.zeros((), device=device) if device.type == "cuda" else 0.0
+            return {"params": parameters, "share": share, "lr": rate}
+
+        self.optimisers: list[torch.optim.Optimizer] = []
+        if settings.optimiser == "muon":
+            matrices = group([parameter for parameter in backbone if suits_muon(parameter)], settings.backbone_lr)
+            self.optimisers.append(Muon([matrices], settings.weight_decay, precision))
+            backbone = [parameter for parameter in backbone if not suits_muon(parameter)]
+        groups = [group(backbone, settings.backbone_lr), group(other, 1)]
+        options: dict[str, Any] = {"weight_decay": settings.weight_decay, "fused": True}
         if settings.optimiser == "sgd":
-            self.optimiser = torch.optim.SGD(groups, momentum=0.9, nesterov=True, **options)
+            self.optimisers.append(torch.optim.SGD(groups, momentum=0.9, nesterov=True, **options))
         else:
-            kind = torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam
-            self.optimiser = kind(groups, capturable=on_gpu, **options)
+            kind = torch.optim.Adam if settings.optimiser == "adam" else torch.optim.AdamW
+            self.optimisers.append(kind(groups, capturable=device.type == "cuda", **options))
+        self._owners = {
+            parameter: optimiser
+            for optimiser in self.optimisers
+            for each in optimiser.param_groups
+            for parameter in each["params"]
+        }
 
     def set_rate(self, index: int, steps: int) -> None:
-        for group in self.optimiser.param_groups:
-            rate = self.settings.lr * group["share"] * rate_share(self.settings.schedule, index, steps)
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                rate = self.settings.lr * group["share"] * rate_share(self.settings.schedule, index, steps)
+                group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def step(self) -> None:
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        for optimiser in self.optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        states = (self.optimiser.state.get(parameter, {}) for parameter in self.parameters)
+        states = (self._owners[parameter].state.get(parameter, {}) for parameter in self.parameters)
         return {f"{number}.{key}": value for number, state in enumerate(states) for key, value in state.items()}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
@@ -58,4 +76,4 @@ class ScheduledOptimiser:
             parameter = self.parameters[int(number)]
             # Fused kernels walk memory in order, so the state needs its parameter's layout back.
             like = torch.empty_like(parameter) if key != "step" else torch.empty((), device=parameter.device)
-            self.optimiser.state[parameter][key] = like.copy_(saved)
+            self._owners[parameter].state[parameter][key] = like.copy_(saved)

@@ -1,0 +1,29 @@
+import pytest
+import torch
+from torch import nn
+
+from srouda_core.training.muon import Muon, orthogonalised
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_their_values(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    evened = left.T @ orthogonalised((left * torch.logspace(0, -2, 8) @ right)[None])[0] @ right.T
+    assert evened == pytest.approx(torch.diag(evened.diagonal()), abs=1e-3)
+    assert 0.6 < evened.diagonal().min() <= evened.diagonal().max() < 1.25
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_kernels_move_as_torchs_muon_moves_their_matrices(layout):
+    start = torch.randn(2, 16, 8, 3, 3)
+    kernels = [nn.Parameter(kernel.clone(memory_format=layout)) for kernel in start]
+    matrices = [nn.Parameter(kernel.flatten(1).clone()) for kernel in start]
+    ours = Muon([{"params": kernels, "lr": 0.1}], 0.05, torch.float32)
+    theirs = torch.optim.Muon(matrices, 0.1, 0.05, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    for _ in range(4):
+        for kernel, matrix in zip(kernels, matrices, strict=True):
+            kernel.grad = torch.randn_like(kernel)
+            matrix.grad = kernel.grad.flatten(1).clone()
+        ours.step(), theirs.step()
+    moved, expected = (torch.stack(each).reshape(start.shape) - start for each in (kernels, matrices))
+    assert (moved - expected).norm() < 0.03 * expected.norm()  # torch's iterates in bf16
