@@ -81,6 +81,7 @@ self_train:  # the student
   attack_steps: null  # of the training attack; raised during the run if the model learns to beat it alone
   random_start: null
   eps_margin: null  # added to eps for the training attack, which it at most triples
+  widen_above: null  # the margin grows while more than this share of a batch stands against the attack; 1 for never
   eps_warmup: null  # share of the steps over which eps rises from 0
   soft_labels: null
   distil: null  # weight of the pull towards a frozen teacher's features

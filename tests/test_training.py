@@ -99,7 +99,7 @@ every_method = pytest.mark.parametrize(
         *([f"pretrain.method={name}"] for name in TEACHERS),
         *([f"self_train.method={name}"] for name in STUDENTS if name not in ("srouda", "uda")),
         ["preset=paper", "self_train.attack_steps=2"],
-        ["self_train.optimiser=muon"],
+        ["self_train.optimiser=muon", "self_train.widen_above=0", "self_train.eps_warmup=0"],
         ["pretrain.backbone=lenet", "pretrain.frozen=true", "pretrain.neighbours=3", "self_train.distil=1"],
     ],
     ids=" ".join,
@@ -249,6 +249,18 @@ def test_collapse_of_one_step_training_is_detected_and_lengthens_the_attack():
     method.adversary.attack.frozen.module = Overfitted()
     method.adversary.review(images, loop)
     assert method.adversary.steps == 3 and "goes on with 3 steps" in loop.history["notes"][0]
+
+
+@pytest.mark.parametrize(("lead", "final"), [(100, 3), (-100, 1.5)])
+def test_the_training_ball_widens_while_images_stand_and_narrows_while_they_fall(lead, final):
+    method = srouda("eps=0.02", "self_train.eps_margin=0.01", "self_train.widen_above=0.5", "self_train.eps_warmup=0")
+    loop, images = Loop("self-train", method, 10, 0), torch.full((4, 1, 32, 32), 0.5, device=pick_device())
+    with torch.no_grad():
+        method.student.network.head.linear.bias[0] = lead
+    method.adversary.eps.fill_(0.04)
+    for _ in range(15):
+        adversarial = method.adversary(images, torch.zeros(4, dtype=torch.long, device=images.device), loop)
+    assert (adversarial - images).abs().max().item() == pytest.approx(final * 0.02, rel=1e-4)
 
 
 def test_a_mirrored_model_is_saved_as_the_mean_over_both_views():

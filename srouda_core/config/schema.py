@@ -122,6 +122,7 @@ class SelfTrain(Training):
     attack_steps: Positive
     random_start: bool
     eps_margin: Eps
+    widen_above: Share | None
     eps_warmup: Share
     soft_labels: bool
     distil: Weight

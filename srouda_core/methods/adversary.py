@@ -15,6 +15,9 @@ SETTLING_STEPS = 200  # until then a network that is not yet robust looks collap
 REVIEW_STEPS = 7
 # Collapsed: a longer attack breaks most of what stands against the training attack, and that is many images.
 COLLAPSE_GAP, COLLAPSE_RATIO = 0.25, 0.5
+WIDEN_EVERY = 10
+WIDEN_GAIN = 0.15  # in eps, for each whole batch that stands beyond the wanted share
+WIDEST = 3  # times eps
 
 
 class LiveAttack:
@@ -39,10 +42,17 @@ class LiveAttack:
 class Adversary(nn.Module):
     """Chooses the budget and the steps of each training attack."""
 
+    eps: Tensor
+
     def __init__(self, model: Classifier, settings: Settings) -> None:
         super().__init__()
         self.settings, self.steps = settings.self_train, settings.self_train.attack_steps
-        self.eps = settings.eps + min(self.settings.eps_margin, 2 * settings.eps)
+        self.asked_eps, self.widen_above = (
+            settings.eps,
+            1 if self.settings.widen_above is None else self.settings.widen_above,
+        )
+        self.least_eps = min(settings.eps + self.settings.eps_margin, WIDEST * settings.eps)
+        self.register_buffer("eps", torch.tensor(self.least_eps, device=model.network.mean.device))
         self.attack = LiveAttack(model, settings.precision)
 
     def get_extra_state(self) -> Tensor:
@@ -59,7 +69,21 @@ class Adversary(nn.Module):
         )
 
     def forward(self, images: Tensor, targets: Tensor, step: Step, objective: Objective = log_odds_against) -> Tensor:
-        return self.attack(images, targets, self.ascent(step.progress, self.steps), objective)
+        adversarial = self.attack(images, targets, self.ascent(step.progress, self.steps), objective)
+        if self.widens(step):
+            self._widen(adversarial, targets if targets.dim() == 1 else targets.argmax(1), step)
+        return adversarial
+
+    def widens(self, step: Step) -> bool:
+        return self.widen_above < 1 and step.index % WIDEN_EVERY == 0
+
+    def _widen(self, adversarial: Tensor, labels: Tensor, step: Step) -> None:
+        """Few images are soon learnt by heart at eps, and unseen ones then fall. A wider ball goes on teaching."""
+        standing = step.average((self.attack.logits(adversarial).argmax(1) == labels).float().mean())
+        change = WIDEN_GAIN * self.asked_eps * (standing - self.widen_above)
+        self.eps.add_(change * (step.progress >= self.settings.eps_warmup)).clamp_(
+            self.least_eps, WIDEST * self.asked_eps
+        )
 
     def is_due(self, step: Step) -> bool:
         return (

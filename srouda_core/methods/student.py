@@ -55,7 +55,7 @@ class Student(Method):
         return logits.softmax(1) if self.settings.soft_labels else one_hot(logits.argmax(1), logits)
 
     def course(self, step: Step) -> Hashable:
-        return self.adversary.steps
+        return self.adversary.steps, self.adversary.widens(step)
 
     def review(self, batches: Batches, step: Step) -> None:
         if self.adversary.is_due(step):
