@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from srouda_core.training.muon import Muon, orthogonalised
+from srouda_core.training.muon import BLOCK, Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
@@ -14,16 +14,18 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_their_values(s
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_kernels_move_as_torchs_muon_moves_their_matrices(layout):
-    start = torch.randn(2, 16, 8, 3, 3)
+@pytest.mark.parametrize("rows", [16, 2 * BLOCK])
+def test_kernels_move_as_torchs_muon_moves_their_blocks_of_rows(layout, rows):
+    start = torch.randn(2, rows, 8, 3, 3)
     kernels = [nn.Parameter(kernel.clone(memory_format=layout)) for kernel in start]
-    matrices = [nn.Parameter(kernel.flatten(1).clone()) for kernel in start]
+    matrices = [nn.Parameter(block.clone()) for block in start.view(-1, min(rows, BLOCK), 72)]
     ours = Muon([{"params": kernels, "lr": 0.1}], 0.05, torch.float32)
     theirs = torch.optim.Muon(matrices, 0.1, 0.05, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
-        for kernel, matrix in zip(kernels, matrices, strict=True):
-            kernel.grad = torch.randn_like(kernel)
-            matrix.grad = kernel.grad.flatten(1).clone()
+        gradients = torch.randn_like(start)
+        for weights in (kernels, matrices):
+            for weight, gradient in zip(weights, gradients.view(-1, *weights[0].shape), strict=True):
+                weight.grad = torch.empty_like(weight).copy_(gradient)
         ours.step(), theirs.step()
     moved, expected = (torch.stack(each).reshape(start.shape) - start for each in (kernels, matrices))
     assert (moved - expected).norm() < 0.03 * expected.norm()  # torch's iterates in bf16

@@ -12,6 +12,7 @@ from torch import Tensor
 
 MOMENTUM = 0.9
 ROUNDS = 5
+BLOCK = 128  # rows that are evened out together; whole layers would add half to a step on a CPU
 QUINTIC = (3.4445, -4.775, 2.0315)  # takes singular values in (0, 1] to about 1 in few rounds
 ADAM_SIZE = 0.2  # the root mean square of AdamW's updates, so that one rate suits both
 
@@ -58,8 +59,8 @@ class Muon(torch.optim.Optimizer):
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
             direction.copy_(weight.grad.lerp_(momentum, MOMENTUM).movedim(1, -1))
-        updates = orthogonalised(directions.flatten(2))
+        updates = orthogonalised(directions.view(-1, shape[0] if shape[0] % BLOCK else BLOCK, shape[1:].numel()))
         updates *= rate * ADAM_SIZE * max(updates.shape[1:]) ** 0.5
         kept = 1 - rate * self.weight_decay
-        for weight, update in zip(weights, updates, strict=True):
-            weight.mul_(kept).sub_(update.reshape(shape).movedim(-1, 1))
+        for weight, update in zip(weights, updates.reshape(directions.shape), strict=True):
+            weight.mul_(kept).sub_(update.movedim(-1, 1))
