@@ -137,6 +137,7 @@ teachers:
   no-consistency: {pretrain: {consistency: 0}}
   no-alignment: {pretrain: {alignment: 0}}
   no-augmentation: {pretrain: {augment: {rotate: 0, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0}}}
+  no-neighbours: {pretrain: {neighbours: 0}}
   resnet50: {pretrain: {backbone: resnet50}}
   erm: {pretrain: {method: erm}}
   dan: {pretrain: {method: dan}}
@@ -149,6 +150,10 @@ students:
   undefended: {self_train: {method: uda}}
   no-meta: {self_train: {meta: none}}
   scalar-meta: {self_train: {meta: scalar}}
+  adamw: {self_train: {optimiser: adamw, backbone_lr: 0.33}}
+  no-distillation: {self_train: {distil: 0}}
+  no-widening: {self_train: {widen_above: 1}}
+  no-mirror: {model: {mirror: false}}
   source-at: {self_train: {method: source-at}}
   at-uda: {self_train: {method: at-uda}}
   uda-at: {self_train: {method: uda-at}}
@@ -294,6 +299,20 @@ tables:
       - {name: no-alignment-teacher, teacher: no-alignment, student: undefended}
       - {name: no-augmentation-teacher, teacher: no-augmentation, student: undefended}
       - {name: mdd-teacher, teacher: mdd, student: undefended}
+  parts-photos:  # the recipe for photos, with one part taken away or replaced
+    tasks:
+      - {name: amazon-webcam, source: amazon, target: webcam}
+      - {name: webcam-amazon, source: webcam, target: amazon}
+    seeds: [0]
+    teachers: [resnet50, no-neighbours, mdd]
+    rows:
+      - {name: resnet50-teacher, teacher: resnet50, student: srouda}
+      - {name: no-neighbours, teacher: no-neighbours, student: srouda}
+      - {name: adamw, teacher: mdd, student: adamw}
+      - {name: no-distillation, teacher: mdd, student: no-distillation}
+      - {name: no-widening, teacher: mdd, student: no-widening}
+      - {name: no-mirror, teacher: mdd, student: no-mirror}
+      - {name: srouda, teacher: mdd, student: srouda}
   meta:  # the forms of the meta step, from a good teacher and a poor one
     tasks:
       - {name: mnist5k-optdigits, source: mnist5k, target: optdigits}
@@ -398,8 +417,8 @@ recipes:
         {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 5e-4, alignment: 0.2, rma_patch: 28, neighbours: 10,
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
-        {steps: 1600, batch: 32, lr: 3e-3, backbone_lr: 0.33, distil: 5, eps_margin: 2/255, usual_images: [2000, 5000],
-         attack_steps: 2, meta_every: 40,
+        {steps: 1200, batch: 32, optimiser: muon, lr: 3e-3, backbone_lr: 0.6, distil: 5, usual_images: [2000, 5000],
+         attack_steps: 2, eps_margin: 2/255, widen_above: 0.8, meta_every: 40,
          augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 32}
   paper:
