@@ -73,6 +73,7 @@ self_train:  # the student
   gpu_effort: null
   batch: null
   source_batch: 16  # source images for a meta step
+  borrow: null  # source images fill up to this share of a batch, as far as the target falls short of usual_images
   optimiser: null
   lr: null
   backbone_lr: null
@@ -153,6 +154,7 @@ students:
   adamw: {self_train: {optimiser: adamw, backbone_lr: 0.33}}
   no-distillation: {self_train: {distil: 0}}
   no-widening: {self_train: {widen_above: 1}}
+  no-borrowing: {self_train: {borrow: 0}}
   no-mirror: {model: {mirror: false}}
   source-at: {self_train: {method: source-at}}
   at-uda: {self_train: {method: at-uda}}
@@ -311,6 +313,7 @@ tables:
       - {name: adamw, teacher: mdd, student: adamw}
       - {name: no-distillation, teacher: mdd, student: no-distillation}
       - {name: no-widening, teacher: mdd, student: no-widening}
+      - {name: no-borrowing, teacher: mdd, student: no-borrowing}
       - {name: no-mirror, teacher: mdd, student: no-mirror}
       - {name: srouda, teacher: mdd, student: srouda}
   meta:  # the forms of the meta step, from a good teacher and a poor one
@@ -418,7 +421,7 @@ recipes:
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
         {steps: 1200, batch: 32, optimiser: muon, lr: 3e-3, backbone_lr: 0.6, distil: 5, usual_images: [2000, 5000],
-         attack_steps: 2, eps_margin: 2/255, widen_above: 0.8, meta_every: 40,
+         attack_steps: 2, eps_margin: 2/255, widen_above: 0.8, borrow: 0.5, meta_every: 40,
          augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 32}
   paper:

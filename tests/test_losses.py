@@ -174,6 +174,21 @@ def test_students_put_their_terms_on_the_right_images(name):
         assert taken[term].item() == approx(value.item(), rel=1e-4, abs=2e-7)
 
 
+def test_a_small_target_borrows_source_images_with_their_true_labels():
+    method = method_of(STUDENTS["uda-at"], "self_train.borrow=0.5", "self_train.soft_labels=false").eval()
+    method.view, method.adversary.forward = lambda batch: batch.images, lambda images, *_: 1 - images
+    assert {name: stream.batch for name, stream in method.streams.items()} == {"target": 4, "borrowed": 2}
+    assert method.settings.borrowed(min(method.settings.usual_images)) == method.settings.borrowed(10**6) == 0
+    batches = {
+        name: images.batch(torch.arange(size), torch.device("cpu")) for name, (images, size) in method.streams.items()
+    }
+    target, borrowed = batches["target"], batches["borrowed"]
+    labels = torch.cat([method.views.classifier.eval()(target.images).argmax(1), borrowed.labels])
+    expected = F.cross_entropy(method.student(1 - torch.cat([target.images, borrowed.images])), labels)
+    adversarial, terms = method.adversarial_losses(batches, None)
+    assert torch.equal(adversarial, 1 - target.images) and terms["adversarial"].item() == approx(expected.item())
+
+
 def test_exact_meta_gradient_is_second_order_autograd():
     student = (
         nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 3)).double().eval()

@@ -100,7 +100,13 @@ every_method = pytest.mark.parametrize(
         *([f"self_train.method={name}"] for name in STUDENTS if name not in ("srouda", "uda")),
         ["preset=paper", "self_train.attack_steps=2"],
         ["self_train.optimiser=muon", "self_train.widen_above=0", "self_train.eps_warmup=0"],
-        ["pretrain.backbone=lenet", "pretrain.frozen=true", "pretrain.neighbours=3", "self_train.distil=1"],
+        [
+            "pretrain.backbone=lenet",
+            "pretrain.frozen=true",
+            "pretrain.neighbours=3",
+            "self_train.distil=1",
+            "self_train.borrow=0.5",
+        ],
     ],
     ids=" ".join,
 )

@@ -119,6 +119,7 @@ class Pretrain(Training):
 class SelfTrain(Training):
     method: Annotated[str, _method_of("STUDENTS")]
     source_batch: BatchSize
+    borrow: Annotated[float, Field(ge=0, le=0.5)] | None
     attack_steps: Positive
     random_start: bool
     eps_margin: Eps
@@ -134,6 +135,11 @@ class SelfTrain(Training):
     robust_weights: str | None
     options: dict[str, Weight]
     snapshots: Annotated[Count, Field(le=100)]
+
+    def borrowed(self, target_images: int) -> int:
+        """Source images in each batch. A small target alone is soon learnt by heart."""
+        count = int(self.batch * (self.borrow or 0) * (1 - target_images / min(self.usual_images)))
+        return count if count >= 2 else 0
 
 
 class Evaluate(Section):

@@ -33,7 +33,7 @@ class SRoUDA(UDAAT, replayable=True):
 
     def update(self, batches: Batches, step: Step) -> None:
         source, target, student = batches["source"], batches["target"], self.student.network
-        adversarial, losses = self.adversarial_losses(target, step)
+        adversarial, losses = self.adversarial_losses(batches, step)
         if not self.gives_feedback(step):
             step.descend("student", losses)
             return
