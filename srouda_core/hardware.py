@@ -36,10 +36,10 @@ def autocast(device: torch.device, precision: torch.dtype) -> AbstractContextMan
 
 
 @contextmanager
-def full_precision(device: torch.device, tf32: bool = False) -> Iterator[None]:
-    """True fp32: no autocast, and unless `tf32`, none of the TF32 that cuDNN uses by default."""
+def full_precision(device: torch.device) -> Iterator[None]:
+    """True fp32: no autocast, and none of the TF32 that cuDNN uses by default."""
     allowed = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = tf32
+    torch.backends.cudnn.allow_tf32 = False
     try:
         with torch.autocast(device.type, enabled=False):
             yield

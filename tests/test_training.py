@@ -14,16 +14,14 @@ from support import QUICK, QUICK_VALUES, ROOT, Notes, cli, metrics_of, same_weig
 from torch import nn
 
 from srouda_core import load_model
-from srouda_core.attacks.ascent import input_gradient, log_odds_against
 from srouda_core.errors import DivergedError, UserError
 from srouda_core.files import read_json
 from srouda_core.hardware import pick_device
-from srouda_core.methods.base import Method, Setup
+from srouda_core.methods.base import Setup
 from srouda_core.methods.srouda import SRoUDA
 from srouda_core.methods.table import STUDENTS, TEACHERS
 from srouda_core.methods.views import PixelViews
 from srouda_core.models.backbones import build_backbone
-from srouda_core.models.classifier import Architecture, Classifier
 from srouda_core.models.frozen import Frozen
 from srouda_core.tensor_files import read_tensors
 from srouda_core.training import loop as loop_module
@@ -93,7 +91,7 @@ def test_sampler_shows_each_image_once_an_epoch(images, batch):
     assert torch.equal(Sampler(images, batch, 0).indices(images - 1), seen[-batch:])
 
 
-every_method = pytest.mark.parametrize(
+@pytest.mark.parametrize(
     "assignments",
     [
         *([f"pretrain.method={name}"] for name in TEACHERS),
@@ -110,9 +108,6 @@ every_method = pytest.mark.parametrize(
     ],
     ids=" ".join,
 )
-
-
-@every_method
 def test_every_method_resumes_to_the_weights_of_an_unbroken_run(monkeypatch, assignments):
     monkeypatch.setattr(loop_module, "SAVE_SECONDS", 0)
     monkeypatch.setattr(loop_module, "SAVE_COST", 1e9)
@@ -294,7 +289,7 @@ def test_a_step_on_the_gpu_never_waits_for_it(assignments):
     method = srouda("self_train.meta_every=1", *assignments)
     loop = Loop("self-train", method, 10, 0)
     with loop_module.computing_in(method, loop.precision):
-        loop.advance(), loop.advance()
+        loop.advance()
         torch.cuda.set_sync_debug_mode("error")
         try:
             loop.advance()
@@ -314,37 +309,3 @@ def test_attacks_on_the_gpu_match_the_cpu(student, test_set):
         return (model(attack(model, images, labels, "pgd20", 0.06)).argmax(1) == labels).float().mean().item()
 
     assert robust("cuda") == pytest.approx(robust("cpu"), abs=0.02)
-
-
-@pytest.mark.cuda
-@every_method
-def test_replayed_steps_give_the_weights_of_plain_ones(monkeypatch, assignments):
-    assignments = [*assignments, "pretrain.steps=9", "self_train.steps=9", "self_train.meta_every=2"]
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    replayed = train("replayed", *assignments)
-    assert len(replays) >= 15
-    monkeypatch.setattr(loop_module, "Replayer", lambda: None)
-    plain = train("plain", *assignments)
-    assert replayed.read_bytes() == plain.read_bytes()
-    assert read_json(replayed.parent / "history.json")["losses"] == read_json(plain.parent / "history.json")["losses"]
-
-
-def test_a_new_method_is_not_replayed_unless_it_says_so():
-    class Variant(SRoUDA):
-        pass
-
-    assert SRoUDA.replayable and not Variant.replayable and not Method.replayable
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("backbone", "shape"), [("dtn", (3, 31, 31)), ("lenet", (1, 28, 28)), ("resnet18", (3, 45, 45))]
-)
-def test_the_fused_model_on_the_gpu_has_the_gradients_of_the_original(backbone, shape):
-    model = Classifier(Architecture(backbone, shape[1], 0, ("a", "b", "c"), shape)).cuda().eval()
-    images, labels = torch.rand(32, *shape).cuda(), torch.randint(3, (32,)).cuda()
-    frozen = Frozen(model, torch.bfloat16, images)
-    assert frozen.module is not model
-    ours, theirs = (input_gradient(each, log_odds_against, images, labels)[0].flatten() for each in (frozen, model))
-    assert torch.cosine_similarity(ours, theirs, 0) > 0.95

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hardware import chunk_size, full_precision, seeded
+from ..hardware import chunk_size, seeded
 from .ascent import Logits
 
 STANDARD_TARGETS = 9
@@ -41,9 +41,7 @@ def autoattack(model: Logits, images: Tensor, labels: Tensor, eps: float, classe
         for member in members:
             standing = ensemble.model(adversarial).argmax(1) == labels
             if standing.any():
-                # FAB ends on the boundary itself, where TF32 and the verdict's fp32 would disagree.
-                with full_precision(images.device, tf32=member is not ensemble.fab):
-                    found = member.perturb(images[standing], labels[standing]).detach()
+                found = member.perturb(images[standing], labels[standing]).detach()
                 adversarial[standing] = found.clamp(images[standing] - eps, images[standing] + eps).clamp(0, 1)
     return adversarial
 

@@ -70,12 +70,9 @@ class Adversary(nn.Module):
 
     def forward(self, images: Tensor, targets: Tensor, step: Step, objective: Objective = log_odds_against) -> Tensor:
         adversarial = self.attack(images, targets, self.ascent(step.progress, self.steps), objective)
-        if self.widens(step):
+        if self.widen_above < 1 and step.index % WIDEN_EVERY == 0:
             self._widen(adversarial, targets if targets.dim() == 1 else targets.argmax(1), step)
         return adversarial
-
-    def widens(self, step: Step) -> bool:
-        return self.widen_above < 1 and step.index % WIDEN_EVERY == 0
 
     def _widen(self, adversarial: Tensor, labels: Tensor, step: Step) -> None:
         """Few images are soon learnt by heart at eps, and unseen ones then fall. A wider ball goes on teaching."""

@@ -7,7 +7,7 @@ from .mdd import Disparity
 from .student import Student
 
 
-class ATUDA(Student, replayable=True):
+class ATUDA(Student):
     reads = ("target", "source")
 
     def __init__(self, setup: Setup) -> None:

@@ -21,7 +21,7 @@ class AlignedSelfTraining(Student):
         return source, attacked, source_loss, F.cross_entropy(attacked.logits, labels)
 
 
-class DART(AlignedSelfTraining, replayable=True):
+class DART(AlignedSelfTraining):
     defaults: ClassVar[dict[str, float]] = {"lambda": 1}
 
     def __init__(self, setup: Setup) -> None:

@@ -10,7 +10,7 @@ from .dan import WIDTHS
 from .losses import gaussian_kernel, mean_discrepancy, warm_up
 
 
-class JAN(Alignment, replayable=True):
+class JAN(Alignment):
     def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         features = gaussian_kernel(torch.cat([source.features, target.features]), WIDTHS)
         predictions = gaussian_kernel(torch.cat([source.logits, target.logits]).softmax(1), [1])

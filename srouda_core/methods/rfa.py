@@ -33,7 +33,7 @@ def recording(backbone: nn.Module) -> Iterator[list[Tensor]]:
         yield activations
 
 
-class RFA(Student, replayable=True):
+class RFA(Student):
     needs_robust_model = True
     defaults: ClassVar[dict[str, float]] = {"likeness": 1000}
 

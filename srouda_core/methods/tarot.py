@@ -7,7 +7,7 @@ from .dart import AlignedSelfTraining
 from .mdd import Disparity
 
 
-class TAROT(AlignedSelfTraining, replayable=True):
+class TAROT(AlignedSelfTraining):
     starts_from_teacher = False
     needs_robust_model = True
     defaults: ClassVar[dict[str, float]] = {"alpha": 0.1}

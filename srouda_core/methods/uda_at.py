@@ -12,7 +12,7 @@ from .student import Student
 from .views import FeatureViews
 
 
-class UDAAT(Student, replayable=True):
+class UDAAT(Student):
     reads: ClassVar[tuple[str, ...]] = ("target",)
 
     def __init__(self, setup: Setup) -> None:

@@ -45,8 +45,6 @@ class Folded(nn.Module):
                 outputs = self._packed_linear(inputs) if packs else F.linear(inputs, self.weight, self.bias)
             elif onednn and (layer.groups, layer.dilation) == (1, (1, 1)):
                 return _PackedConvolution.apply(inputs, self)  # type: ignore[no-any-return]
-            elif inputs.is_cuda and self.relu and self.precision == torch.bfloat16 and layer.groups == 1:
-                return _FusedConvolution.apply(channels_last(inputs), self)  # type: ignore[no-any-return]
             else:
                 geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
                 outputs = F.conv2d(channels_last(inputs), self.weight, self.bias, *geometry)
@@ -95,7 +93,13 @@ class _PackedConvolution(torch.autograd.Function):
             # In place only in a copy of our own: autograd may have handed the same gradient to another branch.
             into = {"grad_input": gradient} if gradient.data_ptr() != given.data_ptr() else {}
             gradient = torch.ops.aten.threshold_backward(gradient, lay_out(context.saved_tensors[0]), 0, **into)
-        if not context.inner and _is_stem(folded.layer):
+        stride, kernel = folded.layer.stride, folded.layer.kernel_size
+        if (
+            not context.inner
+            and folded.layer.in_channels <= FEW_CHANNELS
+            and stride[0] == stride[1] > 1
+            and kernel[0] == kernel[1]
+        ):
             return _stem_gradient(folded, gradient, context.size), None
         key = ("backward", context.inner, len(gradient) > 2)
         if key not in folded.packed:
@@ -105,39 +109,6 @@ class _PackedConvolution(torch.autograd.Function):
             gradient, folded.packed[key], None, *context.geometry, "none", [], ""
         )
         return as_maps(spread) if context.inner else spread, None
-
-
-class _FusedConvolution(torch.autograd.Function):
-    """cuDNN's convolution, bias and ReLU in one kernel."""
-
-    @staticmethod
-    def forward(context: Any, maps: Tensor, folded: Folded) -> Tensor:
-        layer, weight = folded.layer, channels_last(folded.weight)
-        outputs = torch.cudnn_convolution_relu(
-            maps, weight, folded.bias, layer.stride, layer.padding, layer.dilation, 1
-        )
-        context.folded = folded
-        context.shape, context.weight = maps.shape, weight
-        context.save_for_backward(outputs)
-        return outputs
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        layer, (outputs,) = context.folded.layer, context.saved_tensors
-        gradient = torch.ops.aten.threshold_backward(channels_last(gradient), outputs, 0)
-        if _is_stem(layer):
-            return _stem_gradient(context.folded, gradient, context.shape[2:]), None
-        geometry = (layer.stride, layer.padding, layer.dilation, False, (0, 0), 1)
-        like = torch.empty(context.shape, dtype=outputs.dtype, device=outputs.device, memory_format=torch.channels_last)
-        wanted = (True, False, False)  # of the input, the weight and the bias
-        return torch.ops.aten.convolution_backward(gradient, like, context.weight, None, *geometry, wanted)[0], None
-
-
-def _is_stem(layer: Any) -> bool:
-    (rows, columns), (height, width) = layer.stride, layer.kernel_size
-    return bool(
-        layer.in_channels <= FEW_CHANNELS and rows == columns > 1 and height == width and layer.dilation == (1, 1)
-    )
 
 
 def _stem_gradient(folded: Folded, gradient: Tensor, size: tuple[int, int]) -> Tensor:

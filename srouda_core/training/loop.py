@@ -11,13 +11,12 @@ from torch import Tensor
 
 from ..errors import DivergedError
 from ..hardware import pick_device, pick_precision, seed_device, seeded
-from ..methods.base import Batches, Losses, Method
+from ..methods.base import Losses, Method
 from ..models.classifier import computing_in
 from ..progress import SILENT, Progress
 from ..tensor_files import prefixed, read_tensors, under, write_tensors
 from . import group
 from .optimisers import ScheduledOptimiser
-from .replay import Replayer
 from .sampler import Sampler, derived_seed
 
 CURVE_POINTS = 50
@@ -50,19 +49,17 @@ class Loop:
             for key, stream in method.streams.items()
         }
         self.index, self.progress = 0, torch.zeros((), device=self.device)
-        replays = method.replayable and self.device.type == "cuda" and group.size() == 1
-        self.replayer = Replayer() if replays else None
         self.history: dict[str, Any] = {"steps": steps, "seconds": 0.0, "losses": {}, "notes": []}
         self._pending: dict[str, list[Tensor]] = {}
-        self._losses: Losses = {}
         self._statistics = [buffer for key, buffer in method.named_buffers() if ".running_" in key]
 
     def descend(self, optimiser: str, losses: Losses) -> None:
         chosen = self.optimisers[optimiser]
         torch.stack(list(losses.values())).sum().backward()
         group.average_([parameter.grad for parameter in chosen.parameters if parameter.grad is not None])
-        chosen.step()
-        self._losses |= {f"{optimiser} {name}": loss.detach() for name, loss in losses.items()}
+        chosen.step(self.index, self.steps)
+        for name, loss in losses.items():
+            self._pending.setdefault(f"{optimiser} {name}", []).append(loss.detach())
 
     def average(self, value: Tensor) -> Tensor:
         group.average_([value])
@@ -80,22 +77,10 @@ class Loop:
             for key, stream in self.method.streams.items()
         }
         self.progress.fill_(self.index / self.steps)
-        for optimiser in self.optimisers.values():
-            optimiser.set_rate(self.index, self.steps)
         self.method.review(batches, self)
-        if self.replayer is None:
-            losses = self._update(batches)
-        else:
-            losses = self.replayer(self.method.course(self), self._update, batches)
-        for name, loss in losses.items():
-            self._pending.setdefault(name, []).append(loss)
+        self.method.update(batches, self)
         group.average_(self._statistics)
         self.index += 1
-
-    def _update(self, batches: Batches) -> Losses:
-        self._losses = {}
-        self.method.update(batches, self)
-        return self._losses
 
     def run(self, after_step: Callable[[int], None] = lambda _done: None) -> dict[str, Any]:
         """Trains to the last step, from the saved state if there is one, and returns the history."""
