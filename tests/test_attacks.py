@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from srouda_core import attack, load_model
 from srouda_core.attacks import ensemble
-from srouda_core.attacks.ascent import input_gradient, log_odds_against, margin
+from srouda_core.attacks.ascent import input_gradient, log_odds_against, margin, tempered_log_odds
 from srouda_core.attacks.verdict import verdict
 from srouda_core.benchmark.attacks import peers
 from srouda_core.errors import UserError
@@ -101,6 +101,12 @@ def test_log_odds_have_the_gradient_signs_of_cross_entropy():
     ours, _ = input_gradient(model, log_odds_against, images, labels)
     (plain,) = torch.autograd.grad(F.cross_entropy(model(images.requires_grad_()), labels), images)
     assert torch.equal(ours.sign(), plain.sign())
+
+
+def test_only_hugely_scaled_logits_are_tempered():
+    logits, labels = torch.tensor([[0.0, 10, 4, 3]]), torch.tensor([1])
+    assert torch.equal(tempered_log_odds(3 * logits, labels), log_odds_against(3 * logits, labels))
+    assert tempered_log_odds(1000 * logits, labels).item() == pytest.approx(log_odds_against(logits, labels).item())
 
 
 def test_margin_by_hand():

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 from ..hardware import chunk_size
 
+HUGE_SPREAD, USUAL_SPREAD = 100, 10  # of one image's logits
+
 Logits = Callable[[Tensor], Tensor]
 # From logits and the matching rows of the targets to a loss for each image.
 Objective = Callable[[Tensor, Tensor], Tensor]
@@ -34,6 +36,12 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy is softplus of this, so their gradients have the same signs; this one never saturates."""
     others, own = _rivals(logits, labels)
     return others.logsumexp(1) - own
+
+
+def tempered_log_odds(logits: Tensor, labels: Tensor) -> Tensor:
+    """Hugely scaled logits would show the attack one rival class at a time, so they are scaled back first."""
+    spread = (logits.amax(1, keepdim=True) - logits.amin(1, keepdim=True)).detach()
+    return log_odds_against(logits / torch.where(spread > HUGE_SPREAD, spread / USUAL_SPREAD, 1), labels)
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..hardware import full_precision, pick_precision
 from ..models.classifier import evaluating
 from ..models.frozen import Frozen
-from .ascent import Ascent, ascend, log_odds_against, margin
+from .ascent import Ascent, ascend, margin, tempered_log_odds
 from .ensemble import autoattack
 from .verdict import exact_logits
 
@@ -60,7 +60,7 @@ class Attacker:
             steps = CW_STEPS if name == "cw" else int(name.removeprefix("pgd"))
             ascent = Ascent(eps=eps, steps=steps, step_size=step * eps, start="uniform")
         frozen = self.frozen(images, exact=eps < SMALLEST_BF16_EPS)
-        objective, settled = margin if name == "cw" else log_odds_against, self._fooled if stop_early else None
+        objective, settled = margin if name == "cw" else tempered_log_odds, self._fooled if stop_early else None
         adversarial = ascend(frozen, objective, images, labels, ascent, settled)
         for _ in range(restarts - 1):
             standing = ~self._fooled(adversarial, labels)
