@@ -47,10 +47,8 @@ class Adversary(nn.Module):
     def __init__(self, model: Classifier, settings: Settings) -> None:
         super().__init__()
         self.settings, self.steps = settings.self_train, settings.self_train.attack_steps
-        self.asked_eps, self.widen_above = (
-            settings.eps,
-            1 if self.settings.widen_above is None else self.settings.widen_above,
-        )
+        self.asked_eps = settings.eps
+        self.widen_above = 1 if self.settings.widen_above is None else self.settings.widen_above
         self.least_eps = min(settings.eps + self.settings.eps_margin, WIDEST * settings.eps)
         self.register_buffer("eps", torch.tensor(self.least_eps, device=model.network.mean.device))
         self.attack = LiveAttack(model, settings.precision)
@@ -74,10 +72,12 @@ class Adversary(nn.Module):
             self._widen(adversarial, targets if targets.dim() == 1 else targets.argmax(1), step)
         return adversarial
 
+    def _standing(self, adversarial: Tensor, labels: Tensor, step: Step) -> Tensor:
+        return step.average((self.attack.logits(adversarial).argmax(1) == labels).float().mean())
+
     def _widen(self, adversarial: Tensor, labels: Tensor, step: Step) -> None:
         """Few images are soon learnt by heart at eps, and unseen ones then fall. A wider ball goes on teaching."""
-        standing = step.average((self.attack.logits(adversarial).argmax(1) == labels).float().mean())
-        change = WIDEN_GAIN * self.asked_eps * (standing - self.widen_above)
+        change = WIDEN_GAIN * self.asked_eps * (self._standing(adversarial, labels, step) - self.widen_above)
         self.eps.add_(change * (step.progress >= self.settings.eps_warmup)).clamp_(
             self.least_eps, WIDEST * self.asked_eps
         )
@@ -93,7 +93,7 @@ class Adversary(nn.Module):
 
         def standing(steps: int) -> float:
             adversarial = self.attack(images, labels, self.ascent(step.progress, steps), log_odds_against)
-            return float(step.average((self.attack.logits(adversarial).argmax(1) == labels).float().mean()))
+            return float(self._standing(adversarial, labels, step))
 
         short, long = standing(self.steps), standing(REVIEW_STEPS)
         if short - long > COLLAPSE_GAP and long < COLLAPSE_RATIO * short:
