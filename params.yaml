@@ -31,6 +31,7 @@ model:  # the student
   backbone: null  # convnet, dtn, lenet, resnet18, resnet50, wide_resnet50_2, dinov2 or any timm name
   resolution: null  # the model averages its input down to this side
   mirror: null  # answer with the mean over each image and its mirror image
+  dead_zone: null  # pixel values this close to black, or to white, all count as one
   weights: pretrained  # pretrained (where the backbone has such), none or a file
 
 pretrain:  # the teacher
@@ -156,6 +157,7 @@ students:
   no-widening: {self_train: {widen_above: 1}}
   no-borrowing: {self_train: {borrow: 0}}
   no-mirror: {model: {mirror: false}}
+  no-dead-zone: {model: {dead_zone: 0}}
   source-at: {self_train: {method: source-at}}
   at-uda: {self_train: {method: at-uda}}
   uda-at: {self_train: {method: uda-at}}
@@ -415,7 +417,7 @@ recipes:
       evaluate: {sample: 256}
     photos:
       data: {size: 224}
-      model: {backbone: resnet18, resolution: 112, mirror: true}
+      model: {backbone: resnet18, resolution: 112, mirror: true, dead_zone: 10/255}
       pretrain:
         {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 5e-4, alignment: 0.2, rma_patch: 28, neighbours: 10,
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}

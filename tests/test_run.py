@@ -157,7 +157,7 @@ def test_predict_labels_the_rest_and_names_broken_files(trained):
 
 
 def test_the_guides_onnx_lines_give_predicts_labels():
-    model = Classifier(Architecture("convnet", 32, 0, ("a", "b", "c", "d"), (3, 64, 64)))
+    model = Classifier(Architecture("convnet", 32, 0, ("a", "b", "c", "d"), (3, 64, 64), dead_zone=0.2))
     with torch.no_grad():
         for _ in range(30):  # batch-norm statistics under which the labels vary
             model(torch.nn.functional.interpolate(torch.rand(16, 3, 4, 5), 64, mode="bicubic"))

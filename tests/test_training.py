@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from support import QUICK, QUICK_VALUES, ROOT, Notes, cli, metrics_of, same_weig
 from torch import nn
 
 from srouda_core import load_model
+from srouda_core.attacks.ascent import input_gradient, margin
 from srouda_core.errors import DivergedError, UserError
 from srouda_core.files import read_json
 from srouda_core.hardware import pick_device
@@ -22,8 +24,9 @@ from srouda_core.methods.srouda import SRoUDA
 from srouda_core.methods.table import STUDENTS, TEACHERS
 from srouda_core.methods.views import PixelViews
 from srouda_core.models.backbones import build_backbone
+from srouda_core.models.classifier import Classifier
 from srouda_core.models.frozen import Frozen
-from srouda_core.tensor_files import read_tensors
+from srouda_core.tensor_files import read_tensors, write_tensors
 from srouda_core.training import loop as loop_module
 from srouda_core.training.loop import Loop
 from srouda_core.training.sampler import Sampler
@@ -269,6 +272,28 @@ def test_a_mirrored_model_is_saved_as_the_mean_over_both_views():
     assert torch.allclose(model(images), (model.network(images) + model.network(images.flip(3))) / 2, atol=1e-5)
     frozen = Frozen(model, torch.float32, images[:1])
     assert frozen.module is not model and torch.allclose(frozen(images), model(images), atol=1e-4)
+
+
+def test_a_dead_zone_is_saved_and_cuts_pixels_but_not_gradients():
+    model = load_model(train("run", "model.dead_zone=0.2"))
+    plain = Classifier(replace(model.architecture, dead_zone=0)).eval()
+    plain.load_state_dict(model.state_dict())
+    images, labels = torch.rand(3, *model.input_shape), torch.arange(3)
+    frozen = Frozen(model, torch.float32, images[:1])
+    assert frozen.module is not model
+    expected = input_gradient(plain, margin, images.clamp(0.2, 0.8), labels)
+    for each in (model, frozen):
+        for ours, theirs in zip(input_gradient(each, margin, images, labels), expected, strict=True):
+            assert (ours - theirs).norm() < 2e-3 * theirs.norm()
+
+
+def test_a_checkpoint_whose_record_names_no_dead_zone_has_none():
+    file = train("run")
+    tensors, record = read_tensors(file, "model")
+    del record["architecture"]["dead_zone"], record["kind"]
+    write_tensors(Path("old.safetensors"), "model", tensors, **record)
+    images = torch.rand(3, *small_task().input_shape)
+    assert torch.equal(load_model("old.safetensors")(images), load_model(file)(images))
 
 
 def test_weights_of_the_robustness_library_load_and_strangers_are_refused():

@@ -65,6 +65,7 @@ class Model(Section):
     backbone: str
     resolution: Side
     mirror: bool
+    dead_zone: Annotated[Eps, Field(lt=0.5)] | None
     weights: str
 
 

@@ -19,6 +19,7 @@ ALIASES = {
     "wide_resnet50_2": "wide_resnet50_2.tv_in1k",
     "wrn50_2": "wide_resnet50_2.tv_in1k",
     "dinov2": "vit_small_patch14_dinov2.lvd142m",
+    "dinov2-base": "vit_base_patch14_dinov2.lvd142m",
 }
 SMALL_RESOLUTION = 32  # of the backbones that end in a linear layer over every position
 

@@ -20,6 +20,7 @@ class Architecture:
     classes: tuple[str, ...]
     input_shape: tuple[int, int, int]
     mirror: bool = False  # answers with the mean over each image and its mirror image
+    dead_zone: float = 0  # pixel values this close to black, or to white, all count as one
 
 
 class Outputs(NamedTuple):
@@ -58,10 +59,14 @@ class Network(nn.Module):
         self.register_buffer("std", torch.tensor(backbone.std).view(-1, 1, 1))
         self.backbone = backbone.module
         self.head = Head(backbone.width, architecture.bottleneck, len(architecture.classes))
+        self.dead_zone = architecture.dead_zone
         self.precision = torch.float32  # of the backbone; heads and losses always compute in fp32
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Also spreads grey over a colour backbone's channels."""
+        if self.dead_zone:
+            # The gradient passes as if nothing were cut, or attacks would stall on pixels that they could move out.
+            pixels = pixels + (pixels.clamp(self.dead_zone, 1 - self.dead_zone) - pixels).detach()
         return ((pixels - self.mean) / self.std).to(memory_format=torch.channels_last)
 
     def embed(self, pixels: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -51,16 +51,21 @@ def check_trainable(settings: Settings) -> None:
         method_class(entry).checked_options(settings.self_train.options)
 
 
-def new_model(settings: Settings, data: TrainingData, for_teacher: bool, weights: str | None = None) -> Classifier:
-    side, mirror = data.input_shape[1], settings.model.mirror
-    backbone, resolution, start = settings.model.backbone, min(side, settings.model.resolution), settings.model.weights
-    if for_teacher and settings.pretrain.backbone not in ("same", backbone):
-        backbone, resolution, start, mirror = settings.pretrain.backbone, side, settings.pretrain.weights, False
-    bottleneck = settings.pretrain.bottleneck if for_teacher else 0
-    architecture = Architecture(
-        backbone, usable_resolution(backbone, resolution), bottleneck, tuple(data.classes), data.input_shape, mirror
+def student_architecture(settings: Settings, data: TrainingData) -> Architecture:
+    model = settings.model
+    resolution = usable_resolution(model.backbone, min(data.input_shape[1], model.resolution))
+    return Architecture(
+        model.backbone, resolution, 0, tuple(data.classes), data.input_shape, model.mirror, model.dead_zone or 0
     )
-    return Classifier(architecture, weights or start).to(pick_device())
+
+
+def new_model(settings: Settings, data: TrainingData, for_teacher: bool, weights: str | None = None) -> Classifier:
+    architecture, start, teacher = student_architecture(settings, data), settings.model.weights, settings.pretrain
+    if for_teacher and teacher.backbone not in ("same", architecture.backbone):
+        resolution, start = usable_resolution(teacher.backbone, data.input_shape[1]), teacher.weights
+        architecture = Architecture(teacher.backbone, resolution, 0, architecture.classes, data.input_shape)
+    bottleneck = teacher.bottleneck if for_teacher else 0
+    return Classifier(replace(architecture, bottleneck=bottleneck), weights or start).to(pick_device())
 
 
 @dataclass(frozen=True)
@@ -122,10 +127,8 @@ class Trainer:
         )
 
     def _student_method(self, kind: Any, teacher: Classifier, work: Path) -> Any:
-        settings, wanted = self.settings, self.settings.model
-        side = usable_resolution(wanted.backbone, min(wanted.resolution, self.data.input_shape[1]))
-        built = teacher.architecture
-        agree = (built.backbone, built.resolution, built.mirror) == (wanted.backbone, side, wanted.mirror)
+        settings = self.settings
+        agree = replace(teacher.architecture, bottleneck=0) == student_architecture(settings, self.data)
         student = deepcopy(teacher) if agree and kind.starts_from_teacher else new_model(settings, self.data, False)
         views = teacher_views(teacher, settings, self.data, self.cache, self.progress)
         robust = self._robust_model(work) if kind.needs_robust_model else None
