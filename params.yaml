@@ -28,10 +28,9 @@ data:
   protocol: inductive  # transductive trains on the whole target, without labels, and tests on all of it
 
 model:  # the student
-  backbone: null  # convnet, dtn, lenet, resnet18, resnet50, wide_resnet50_2, dinov2 or any timm name
+  backbone: null  # convnet, dtn, lenet, resnet18, resnet50, wide_resnet50_2, dinov2 (small), dinov2-base or any timm name
   resolution: null  # the model averages its input down to this side
   mirror: null  # answer with the mean over each image and its mirror image
-  dead_zone: null  # pixel values this close to black, or to white, all count as one
   weights: pretrained  # pretrained (where the backbone has such), none or a file
 
 pretrain:  # the teacher
@@ -85,6 +84,7 @@ self_train:  # the student
   eps_margin: null  # added to eps for the training attack, which it at most triples
   widen_above: null  # the margin grows while more than this share of a batch stands against the attack; 1 for never
   eps_warmup: null  # share of the steps over which eps rises from 0
+  dead_zone: null  # the student reads pixels within this many eps of black, or of white, as one value; at most 0.25 each
   soft_labels: null
   distil: null  # weight of the pull towards a frozen teacher's features
   meta: null  # exact, scalar or none
@@ -141,6 +141,7 @@ teachers:
   no-augmentation: {pretrain: {augment: {rotate: 0, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0}}}
   no-neighbours: {pretrain: {neighbours: 0}}
   resnet50: {pretrain: {backbone: resnet50}}
+  dinov2-small: {pretrain: {backbone: dinov2}}
   erm: {pretrain: {method: erm}}
   dan: {pretrain: {method: dan}}
   dann: {pretrain: {method: dann}}
@@ -157,7 +158,7 @@ students:
   no-widening: {self_train: {widen_above: 1}}
   no-borrowing: {self_train: {borrow: 0}}
   no-mirror: {model: {mirror: false}}
-  no-dead-zone: {model: {dead_zone: 0}}
+  no-dead-zone: {self_train: {dead_zone: 0}}
   source-at: {self_train: {method: source-at}}
   at-uda: {self_train: {method: at-uda}}
   uda-at: {self_train: {method: uda-at}}
@@ -308,14 +309,16 @@ tables:
       - {name: amazon-webcam, source: amazon, target: webcam}
       - {name: webcam-amazon, source: webcam, target: amazon}
     seeds: [0]
-    teachers: [resnet50, no-neighbours, mdd]
+    teachers: [resnet50, dinov2-small, no-neighbours, mdd]
     rows:
       - {name: resnet50-teacher, teacher: resnet50, student: srouda}
+      - {name: small-teacher, teacher: dinov2-small, student: srouda}
       - {name: no-neighbours, teacher: no-neighbours, student: srouda}
       - {name: adamw, teacher: mdd, student: adamw}
       - {name: no-distillation, teacher: mdd, student: no-distillation}
       - {name: no-widening, teacher: mdd, student: no-widening}
       - {name: no-borrowing, teacher: mdd, student: no-borrowing}
+      - {name: no-dead-zone, teacher: mdd, student: no-dead-zone}
       - {name: no-mirror, teacher: mdd, student: no-mirror}
       - {name: srouda, teacher: mdd, student: srouda}
   meta:  # the forms of the meta step, from a good teacher and a poor one
@@ -417,13 +420,13 @@ recipes:
       evaluate: {sample: 256}
     photos:
       data: {size: 224}
-      model: {backbone: resnet18, resolution: 112, mirror: true, dead_zone: 10/255}
+      model: {backbone: resnet18, resolution: 112, mirror: true}
       pretrain:
-        {backbone: dinov2, frozen: true, bottleneck: 256, steps: 600, lr: 5e-4, alignment: 0.2, rma_patch: 28, neighbours: 10,
+        {backbone: dinov2-base, frozen: true, bottleneck: 256, steps: 600, lr: 5e-4, alignment: 0.2, rma_patch: 28, neighbours: 10,
          augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
       self_train:
-        {steps: 1200, batch: 32, optimiser: muon, lr: 3e-3, backbone_lr: 0.6, distil: 5, usual_images: [2000, 5000],
-         attack_steps: 2, eps_margin: 2/255, widen_above: 0.8, borrow: 0.5, meta_every: 40,
+        {steps: 1600, batch: 32, optimiser: muon, lr: 3e-3, backbone_lr: 0.6, distil: 10, usual_images: [2000, 5000],
+         attack_steps: 2, eps_margin: 2/255, widen_above: 0.8, dead_zone: 1.25, borrow: 0.5, meta_every: 40,
          augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
       evaluate: {sample: 32}
   paper:

@@ -275,7 +275,7 @@ def test_a_mirrored_model_is_saved_as_the_mean_over_both_views():
 
 
 def test_a_dead_zone_is_saved_and_cuts_pixels_but_not_gradients():
-    model = load_model(train("run", "model.dead_zone=0.2"))
+    model = load_model(train("run", "eps=0.1", "self_train.dead_zone=2"))
     plain = Classifier(replace(model.architecture, dead_zone=0)).eval()
     plain.load_state_dict(model.state_dict())
     images, labels = torch.rand(3, *model.input_shape), torch.arange(3)

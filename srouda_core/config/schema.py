@@ -65,7 +65,6 @@ class Model(Section):
     backbone: str
     resolution: Side
     mirror: bool
-    dead_zone: Annotated[Eps, Field(lt=0.5)] | None
     weights: str
 
 
@@ -126,6 +125,7 @@ class SelfTrain(Training):
     eps_margin: Eps
     widen_above: Share | None
     eps_warmup: Share
+    dead_zone: Weight | None
     soft_labels: bool
     distil: Weight
     meta: Literal["exact", "scalar", "none"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -94,6 +94,9 @@ class Classifier(nn.Module):
             self.pool = nn.AdaptiveAvgPool2d(architecture.resolution)
         self.network = Network(architecture, weights)
         self.to(memory_format=torch.channels_last)
+
+    def set_dead_zone(self, width: float) -> None:
+        self.architecture, self.network.dead_zone = replace(self.architecture, dead_zone=width), width
 
     def outputs(self, pixels: Tensor) -> Outputs:
         pooled = self.pool(pixels)

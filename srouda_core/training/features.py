@@ -44,8 +44,7 @@ def teacher_views(
     for tensor in network.backbone.state_dict().values():
         weights.update(tensor.cpu().flatten().numpy().tobytes())
     code = [file_fingerprint(CORE / file) for file in FEATURE_CODE]
-    built = teacher.architecture
-    key = fingerprint(weights.hexdigest(), built.resolution, built.dead_zone, precision, device.type, code)
+    key = fingerprint(weights.hexdigest(), teacher.architecture.resolution, precision, device.type, code)
     probe = network.normalise(
         teacher.pool(torch.linspace(0, 1, 2, device=device).view(2, 1, 1, 1).expand(2, *data.input_shape))
     )

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -28,6 +28,7 @@ from .loop import Loop
 from .sampler import derived_seed
 
 TRAINING_CODE = ("attacks", "config", "data", "methods", "models", "training")
+WIDEST_DEAD_ZONE = 0.25  # at each end, so that half of the range is always left
 
 
 def weight_files(settings: Settings) -> dict[str, Path]:
@@ -51,21 +52,16 @@ def check_trainable(settings: Settings) -> None:
         method_class(entry).checked_options(settings.self_train.options)
 
 
-def student_architecture(settings: Settings, data: TrainingData) -> Architecture:
-    model = settings.model
-    resolution = usable_resolution(model.backbone, min(data.input_shape[1], model.resolution))
-    return Architecture(
-        model.backbone, resolution, 0, tuple(data.classes), data.input_shape, model.mirror, model.dead_zone or 0
-    )
-
-
 def new_model(settings: Settings, data: TrainingData, for_teacher: bool, weights: str | None = None) -> Classifier:
-    architecture, start, teacher = student_architecture(settings, data), settings.model.weights, settings.pretrain
-    if for_teacher and teacher.backbone not in ("same", architecture.backbone):
-        resolution, start = usable_resolution(teacher.backbone, data.input_shape[1]), teacher.weights
-        architecture = Architecture(teacher.backbone, resolution, 0, architecture.classes, data.input_shape)
-    bottleneck = teacher.bottleneck if for_teacher else 0
-    return Classifier(replace(architecture, bottleneck=bottleneck), weights or start).to(pick_device())
+    side, mirror = data.input_shape[1], settings.model.mirror
+    backbone, resolution, start = settings.model.backbone, min(side, settings.model.resolution), settings.model.weights
+    if for_teacher and settings.pretrain.backbone not in ("same", backbone):
+        backbone, resolution, start, mirror = settings.pretrain.backbone, side, settings.pretrain.weights, False
+    bottleneck = settings.pretrain.bottleneck if for_teacher else 0
+    architecture = Architecture(
+        backbone, usable_resolution(backbone, resolution), bottleneck, tuple(data.classes), data.input_shape, mirror
+    )
+    return Classifier(architecture, weights or start).to(pick_device())
 
 
 @dataclass(frozen=True)
@@ -127,9 +123,12 @@ class Trainer:
         )
 
     def _student_method(self, kind: Any, teacher: Classifier, work: Path) -> Any:
-        settings = self.settings
-        agree = replace(teacher.architecture, bottleneck=0) == student_architecture(settings, self.data)
+        settings, wanted = self.settings, self.settings.model
+        side = usable_resolution(wanted.backbone, min(wanted.resolution, self.data.input_shape[1]))
+        built = teacher.architecture
+        agree = (built.backbone, built.resolution, built.mirror) == (wanted.backbone, side, wanted.mirror)
         student = deepcopy(teacher) if agree and kind.starts_from_teacher else new_model(settings, self.data, False)
+        student.set_dead_zone(min((settings.self_train.dead_zone or 0) * settings.eps, WIDEST_DEAD_ZONE))
         views = teacher_views(teacher, settings, self.data, self.cache, self.progress)
         robust = self._robust_model(work) if kind.needs_robust_model else None
         return kind(Setup(settings, self.data, student, views, robust))
