@@ -90,7 +90,7 @@ def dial(
     _show(domains, settings)
 
 
-def _test(model: "Classifier", domain: int, settings: "Settings", progress: Progress) -> dict[str, Any]:
+def _test(model: Classifier, domain: int, settings: Settings, progress: Progress) -> dict[str, Any]:
     from srouda_core.evaluation.evidence import evaluate_model
     from srouda_core.training.generalisation import coloured_set
 
@@ -101,7 +101,7 @@ def _test(model: "Classifier", domain: int, settings: "Settings", progress: Prog
     }
 
 
-def _show(domains: dict[str, Any], settings: "Settings") -> None:
+def _show(domains: dict[str, Any], settings: Settings) -> None:
     from srouda_core.config.names import show_eps
     from srouda_core.reporting.results import Figure, failed_checks, shares
 

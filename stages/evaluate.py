@@ -74,7 +74,7 @@ def _run_stage(project: Project, row: str | None, seed: int | None) -> None:
         show_metrics(f"{chosen.name}, seed {number}", read_json(folder / "metrics.json"))
 
 
-def _by_hand(params: "Params", file: Path, target: str | None, data: Path) -> dict[str, Any]:
+def _by_hand(params: Params, file: Path, target: str | None, data: Path) -> dict[str, Any]:
     from srouda_core.config.names import check_domain
 
     if target is not None:

@@ -18,7 +18,7 @@ SeedChoice = Annotated[int | None, Option("--seed", min=0, max=2**32 - 1, help="
 AllTasks = Annotated[bool, Option("--all-tasks", help="Every task of the grid.")]
 
 
-def load_params(file: Path | None, assignments: list[str] | None, named: dict[str, Any] | None = None) -> "Params":
+def load_params(file: Path | None, assignments: list[str] | None, named: dict[str, Any] | None = None) -> Params:
     """`named` maps keys to the values of a command's own options; those that were not given are None."""
     from srouda_core.config.params import Params, merge, nested, parse_overrides
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from srouda_core.errors import UserError, suggestion
 
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from srouda_core.data.prepared import TrainingData
     from srouda_core.reporting.results import Result
 
-Item = TypeVar("Item")
-
 OUT = Path("out")
 
 
@@ -24,7 +22,7 @@ def cache_folder(default: Path) -> Path:
     return Path(os.environ.get("SROUDA_CACHE") or default).expanduser()
 
 
-def _chosen(option: str, name: str | None, items: Sequence[Item]) -> list[Item]:
+def _chosen[Item](option: str, name: str | None, items: Sequence[Item]) -> list[Item]:
     by_name = {str(getattr(item, "name", item)): item for item in items}
     if name is not None and name not in by_name:
         raise UserError(f"{option}: '{name}' is not in the grid of params.yaml. {suggestion(name, by_name)}")
@@ -39,7 +37,7 @@ class Project:
         self.data = OUT / "data" / self.task.name
         self.cache = cache_folder(Path(".cache"))
 
-    def rows(self, name: str | None) -> list["Row"]:
+    def rows(self, name: str | None) -> list[Row]:
         return _chosen("--row", name, self.grid.rows)
 
     def teachers(self, name: str | None) -> list[str]:
@@ -49,12 +47,12 @@ class Project:
         return self.grid.seeds if seed is None else [seed]
 
     @cached_property
-    def training_data(self) -> "TrainingData":
+    def training_data(self) -> TrainingData:
         from srouda_core.data.prepared import TrainingData
 
         return TrainingData.open(self.data)
 
-    def settings(self, seed: int, teacher: str, student: str | None = None) -> "Settings":
+    def settings(self, seed: int, teacher: str, student: str | None = None) -> Settings:
         data = self.training_data
         return self.params.settings(data.kind, teacher, student, data.workload).model_copy(update={"seed": seed})
 
@@ -67,17 +65,17 @@ class Project:
     def teacher_folder(self, teacher: str, seed: int) -> Path:
         return OUT / "teachers" / self.task.name / teacher / str(seed)
 
-    def student_folder(self, row: "Row", seed: int) -> Path:
+    def student_folder(self, row: Row, seed: int) -> Path:
         return OUT / "students" / self.task.name / row.name / str(seed)
 
-    def evaluation_folder(self, row: "Row", seed: int, task: "Task | None" = None) -> Path:
+    def evaluation_folder(self, row: Row, seed: int, task: Task | None = None) -> Path:
         return OUT / "evaluations" / (task or self.task).name / row.name / str(seed)
 
-    def results(self, all_tasks: bool) -> list["Result"]:
+    def results(self, all_tasks: bool) -> list[Result]:
         """Of the grid's rows, not of what lies on disk: removed rows leave their outputs behind."""
         from srouda_core.reporting.results import Evaluation, Result
 
-        def evaluations(task: "Task", row: "Row") -> list[Evaluation]:
+        def evaluations(task: Task, row: Row) -> list[Evaluation]:
             return [
                 Evaluation.open(self.made(self.evaluation_folder(row, seed, task), "evaluate"))
                 for seed in self.grid.seeds

@@ -68,7 +68,7 @@ def run(
         _run_stages(loaded, Task(name="run", source=source, target=target, target_test=target_test), folder, progress)
 
 
-def _run_stages(params: "Params", task: "Task", folder: RunFolder, progress: Progress) -> None:
+def _run_stages(params: Params, task: Task, folder: RunFolder, progress: Progress) -> None:
     from srouda_core.data.prepare import Preparation
     from srouda_core.data.prepared import TrainingData
     from srouda_core.training import group
@@ -97,7 +97,7 @@ def _run_stages(params: "Params", task: "Task", folder: RunFolder, progress: Pro
     group.wait_for_all()
 
 
-def _show_plan(trainer: "Trainer") -> None:
+def _show_plan(trainer: Trainer) -> None:
     from srouda_core.hardware import describe, pick_device
     from srouda_core.training.estimate import estimated_seconds
 
@@ -113,7 +113,7 @@ def _show_plan(trainer: "Trainer") -> None:
     complain("\n".join(lines), style=None)
 
 
-def _evaluate_and_publish(trainer: "Trainer", folder: RunFolder, data: Path, teacher: Path, student: Path) -> None:
+def _evaluate_and_publish(trainer: Trainer, folder: RunFolder, data: Path, teacher: Path, student: Path) -> None:
     from srouda_core.evaluation.evidence import gather_evidence
     from srouda_core.reporting.page import write_report
     from srouda_core.reporting.results import Evaluation, Result

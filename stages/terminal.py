@@ -19,7 +19,7 @@ LINE_SECONDS = 10
 UNWRAPPED = 200
 
 
-def _console(errors: bool = False) -> "Console":
+def _console(errors: bool = False) -> Console:
     from rich.console import Console
 
     width = None if (sys.stderr if errors else sys.stdout).isatty() else UNWRAPPED
@@ -119,7 +119,7 @@ def show_metrics(title: str, metrics: dict[str, Any]) -> None:
         say(f"All {len(metrics['checks'])} checks against false robustness passed.")
 
 
-def show_results(results: Sequence["Result"]) -> None:
+def show_results(results: Sequence[Result]) -> None:
     from srouda_core.reporting.tables import tables_of
 
     for table in tables_of(results):

@@ -48,7 +48,7 @@ def parse_eps(value: Any) -> float:
     numerator, _, denominator = str(value).partition("/")
     try:
         eps = float(numerator) / float(denominator or 1)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise UserError(
             f"'{value}' is not a number. Write a fraction such as 8/255, or a decimal such as 0.03."
         ) from None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
@@ -17,7 +17,6 @@ from .names import check_domain, is_named
 from .schema import KINDS, Effort, Generalisation, Grid, Kind, Row, Settings, Workload
 
 Tree = dict[str, Any]
-Schema = TypeVar("Schema", bound=BaseModel)
 
 MAX_PARAMS_BYTES = 1 << 20
 MAX_PARAMS_VALUES = 200_000
@@ -92,7 +91,7 @@ def parse_overrides(assignments: Iterable[str]) -> Tree:
     return overrides
 
 
-def validate(schema: type[Schema], tree: Any, prefix: str = "") -> Schema:
+def validate[Schema: BaseModel](schema: type[Schema], tree: Any, prefix: str = "") -> Schema:
     try:
         return schema.model_validate(tree)
     except ValidationError as invalid:
@@ -126,7 +125,7 @@ class Params:
     overrides: Tree
 
     @classmethod
-    def load(cls, path: Path | None = None, overrides: Tree | None = None) -> "Params":
+    def load(cls, path: Path | None = None, overrides: Tree | None = None) -> Params:
         """Every setting is checked here, before any work. Without `path`, reads ./params.yaml if there is one."""
         local = Path("params.yaml")
         if path is None and local.is_file() and not local.samefile(shipped_path()):

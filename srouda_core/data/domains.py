@@ -105,7 +105,7 @@ class Domain:
         results = read_each(lambda path: decode(path, shape), self.listing.paths)
         return [(path, result) for path, result in results if isinstance(result, Exception)]
 
-    def decode(self, classes: Sequence[str], shape: Shape, scratch: Path, later: Sequence["Domain"] = ()) -> Decoded:
+    def decode(self, classes: Sequence[str], shape: Shape, scratch: Path, later: Sequence[Domain] = ()) -> Decoded:
         """The broken files of the `later` domains are named along with this one's, so that one round mends all."""
         if self.named:
             return self._decode_named(classes, shape)

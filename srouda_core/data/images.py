@@ -3,9 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import batched, chain
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 Pixels = NDArray[np.uint8]
 Shape = tuple[int, int, int]
-Result = TypeVar("Result")
 
 MAX_PIXELS = 250_000_000
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit would refuse a 200-megapixel phone photo
@@ -62,10 +60,12 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def read_each(read: Callable[[Path], Result], paths: Iterable[Path]) -> Iterator[tuple[Path, Result | Exception]]:
+def read_each[Result](
+    read: Callable[[Path], Result], paths: Iterable[Path]
+) -> Iterator[tuple[Path, Result | Exception]]:
     """Reads on all cores, in order and a bounded number at a time. A file that fails gives its error."""
 
-    def attempt(group: list[Path]) -> list[tuple[Path, Result | Exception]]:
+    def attempt(group: Iterable[Path]) -> list[tuple[Path, Result | Exception]]:
         results: list[tuple[Path, Result | Exception]] = []
         for path in group:
             try:
@@ -74,13 +74,9 @@ def read_each(read: Callable[[Path], Result], paths: Iterable[Path]) -> Iterator
                 results.append((path, error))
         return results
 
-    workers, remaining = os.cpu_count() or 1, iter(paths)
-    groups = iter(lambda: list(islice(remaining, 8)), [])
+    workers = os.process_cpu_count() or 1
     with ThreadPoolExecutor(workers) as pool:
-        running = [pool.submit(attempt, group) for group in islice(groups, 4 * workers)]
-        while running:
-            running += [pool.submit(attempt, group) for group in islice(groups, 1)]
-            yield from running.pop(0).result()
+        yield from chain.from_iterable(pool.map(attempt, batched(paths, 8, strict=False), buffersize=4 * workers))
 
 
 def describe_failures(failures: Iterable[tuple[Path, Exception]]) -> str:

@@ -91,7 +91,7 @@ def _optdigits() -> list[Labelled]:
 def _idx(path: Path) -> Pixels:
     raw = np.fromfile(path, np.uint8)
     start = 4 + 4 * int(raw[3])
-    return raw[start:].reshape(raw[4:start].view(">i4"))
+    return raw[start:].reshape(raw[4:start].view(">i4").tolist())
 
 
 def _mnist() -> list[Labelled]:

@@ -29,7 +29,7 @@ class TrainingData:
     seen: Tensor  # hashes of the training images that came from files
 
     @classmethod
-    def open(cls, folder: Path) -> "TrainingData":
+    def open(cls, folder: Path) -> TrainingData:
         if not (folder / "task.json").is_file():
             raise UserError(f"{folder} holds no prepared task. Run `prepare` first, or `dvc repro`.")
         task = read_json(folder / "task.json")

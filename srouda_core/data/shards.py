@@ -53,7 +53,7 @@ class ImageSet:
         self._joined: Tensor | None = None
 
     @classmethod
-    def open(cls, folder: Path) -> "ImageSet":
+    def open(cls, folder: Path) -> ImageSet:
         files = [read_tensors(path, "shard") for path in sorted(folder.glob("[0-9]*.safetensors"))]
         if not files:
             raise UserError(f"{folder} holds no prepared images. Run `prepare` first.")
@@ -61,7 +61,7 @@ class ImageSet:
         return cls([tensors["images"] for tensors, _ in files], labels, [record["digest"] for _, record in files])
 
     @classmethod
-    def of(cls, images: Tensor, labels: Tensor | None = None, domains: Tensor | None = None) -> "ImageSet":
+    def of(cls, images: Tensor, labels: Tensor | None = None, domains: Tensor | None = None) -> ImageSet:
         return cls([images], labels, [_digest(images)], domains)
 
     def __len__(self) -> int:

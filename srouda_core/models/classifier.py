@@ -27,7 +27,7 @@ class Outputs(NamedTuple):
     features: Tensor
     logits: Tensor
 
-    def split(self, sizes: Sequence[int]) -> list["Outputs"]:
+    def split(self, sizes: Sequence[int]) -> list[Outputs]:
         return [Outputs(*pair) for pair in zip(self.features.split(sizes), self.logits.split(sizes), strict=True)]
 
 

@@ -25,7 +25,7 @@ class Figure:
     ci95: list[float]
 
     @classmethod
-    def of(cls, shares: Sequence[float], n: int) -> "Figure":
+    def of(cls, shares: Sequence[float], n: int) -> Figure:
         return cls(mean(shares), stdev(shares) if len(shares) > 1 else None, wilson(mean(shares) * n, n))
 
     def __str__(self) -> str:
@@ -40,7 +40,7 @@ class Evaluation:
     record: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: Path) -> "Evaluation":
+    def open(cls, folder: Path) -> Evaluation:
         return cls(read_json(folder / "metrics.json"), *read_tensors(folder / "evidence.safetensors", "evidence"))
 
 
@@ -90,7 +90,7 @@ class Result:
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(text for seed in self.seeds for text in seed.metrics["warnings"]))
 
-    def against(self, other: "Result") -> str:
+    def against(self, other: Result) -> str:
         """The difference in the worst case, and whether it is noise."""
         tested = [
             [result.metrics[key] for key in ("n", "eps")] + [result.metrics["setup"]["tested_on"]]
