@@ -1,4 +1,4 @@
-# The stages, as a matrix over the `grid` of params.yaml. Each lists only the code and settings that decide it.
+# The stages, as a matrix over the `grid` of params.yaml. A test holds each to its declaration in srouda_core/pipeline.py.
 stages:
   check:
     desc: Refuses bad settings before any other stage starts. Its output never changes, so it reruns nothing.
@@ -20,16 +20,27 @@ stages:
     cmd: python cli.py prepare --task ${item.task.name}
     deps:
       - out/watched
-      - srouda_core/data
-      - srouda_core/tensor_files.py
-      - stages/prepare.py
+      - srouda_core/config/names.py
+      - srouda_core/config/params.py
+      - srouda_core/config/schema.py
+      - srouda_core/data/domains.py
+      - srouda_core/data/folders.py
+      - srouda_core/data/images.py
+      - srouda_core/data/named.py
+      - srouda_core/data/prepare.py
+      - srouda_core/data/prepared.py
+      - srouda_core/data/shards.py
+      - srouda_core/data/splits.py
+      - srouda_core/errors.py
+      - srouda_core/files.py
+      - srouda_core/hardware.py
+      - srouda_core/progress.py
+      - srouda_core/records.py
     params:
       - grid.tasks
-      - preset
       - data
-      - recipes.${preset}.digits.data
-      - recipes.${preset}.thumbnails.data
-      - recipes.${preset}.photos.data
+      - recipes
+      - srouda_core/config/recipes/${preset}.yaml: [digits.data, thumbnails.data, photos.data]
     outs: ["out/data/${item.task.name}"]
 
   pretrain:
@@ -44,27 +55,37 @@ stages:
       - out/data/${item.task.name}/source_train
       - out/data/${item.task.name}/target_train
       - srouda_core/attacks/ascent.py
-      - srouda_core/config
-      - srouda_core/data
+      - srouda_core/attacks/threat.py
+      - srouda_core/config/names.py
+      - srouda_core/config/params.py
+      - srouda_core/config/schema.py
+      - srouda_core/data/augment.py
+      - srouda_core/data/prepared.py
+      - srouda_core/data/shards.py
+      - srouda_core/errors.py
+      - srouda_core/files.py
       - srouda_core/hardware.py
-      - srouda_core/methods
+      - srouda_core/methods/alignment.py
+      - srouda_core/methods/base.py
+      - srouda_core/methods/losses.py
+      - srouda_core/methods/neighbours.py
+      - srouda_core/methods/table.py
+      - srouda_core/methods/teachers
+      - srouda_core/methods/views.py
       - srouda_core/models
+      - srouda_core/progress.py
+      - srouda_core/records.py
       - srouda_core/training
-      - stages/pretrain.py
     params:
       - preset
       - effort
       - precision
       - model
       - pretrain
+      - recipes
       - teachers.${item.teacher}
-      - recipes.${preset}.all.pretrain
-      - recipes.${preset}.digits.model
-      - recipes.${preset}.digits.pretrain
-      - recipes.${preset}.thumbnails.model
-      - recipes.${preset}.thumbnails.pretrain
-      - recipes.${preset}.photos.model
-      - recipes.${preset}.photos.pretrain
+      - srouda_core/config/recipes/${preset}.yaml:
+          [all.pretrain, digits.model, digits.pretrain, thumbnails.model, thumbnails.pretrain, photos.model, photos.pretrain]
     outs: ["out/teachers/${item.task.name}/${item.teacher}/${item.seed}"]
 
   self-train:
@@ -72,8 +93,7 @@ stages:
       task: ${grid.tasks}
       seed: ${grid.seeds}
       row: ${grid.rows}
-    cmd: >-
-      python cli.py self-train --task ${item.task.name} --seed ${item.seed} --row ${item.row.name}
+    cmd: python cli.py self-train --task ${item.task.name} --seed ${item.seed} --row ${item.row.name}
     deps:
       - out/data/${item.task.name}/task.json
       - out/data/${item.task.name}/seen.safetensors
@@ -81,26 +101,33 @@ stages:
       - out/data/${item.task.name}/target_train
       - out/teachers/${item.task.name}/${item.row.teacher}/${item.seed}/teacher.safetensors
       - srouda_core/attacks/ascent.py
-      - srouda_core/config
-      - srouda_core/data
+      - srouda_core/attacks/threat.py
+      - srouda_core/config/names.py
+      - srouda_core/config/params.py
+      - srouda_core/config/schema.py
+      - srouda_core/data/augment.py
+      - srouda_core/data/prepared.py
+      - srouda_core/data/shards.py
+      - srouda_core/errors.py
+      - srouda_core/files.py
       - srouda_core/hardware.py
       - srouda_core/methods
       - srouda_core/models
+      - srouda_core/progress.py
+      - srouda_core/records.py
       - srouda_core/training
-      - stages/self_train.py
     params:
       - preset
       - eps
       - effort
       - precision
       - model
+      - pretrain
       - self_train
+      - recipes
       - students.${item.row.student}
-      - recipes.${preset}.all.eps
-      - recipes.${preset}.all.self_train
-      - recipes.${preset}.digits.self_train
-      - recipes.${preset}.thumbnails.self_train
-      - recipes.${preset}.photos.self_train
+      - srouda_core/config/recipes/${preset}.yaml:
+          [all.eps, all.self_train, digits.self_train, thumbnails.self_train, photos.self_train]
     outs: ["out/students/${item.task.name}/${item.row.name}/${item.seed}"]
 
   evaluate:
@@ -114,28 +141,44 @@ stages:
       - out/teachers/${item.task.name}/${item.row.teacher}/${item.seed}
       - out/students/${item.task.name}/${item.row.name}/${item.seed}
       - srouda_core/attacks
-      - srouda_core/evaluation
+      - srouda_core/config/names.py
+      - srouda_core/config/params.py
+      - srouda_core/config/schema.py
+      - srouda_core/data/folders.py
+      - srouda_core/data/images.py
+      - srouda_core/data/prepared.py
+      - srouda_core/data/shards.py
+      - srouda_core/errors.py
+      - srouda_core/evaluation/checks.py
+      - srouda_core/evaluation/curves.py
+      - srouda_core/evaluation/evidence.py
+      - srouda_core/evaluation/records.py
+      - srouda_core/evaluation/robustness.py
+      - srouda_core/evaluation/statistics.py
+      - srouda_core/evaluation/trial.py
+      - srouda_core/files.py
       - srouda_core/hardware.py
       - srouda_core/models
-      - stages/evaluate.py
+      - srouda_core/progress.py
+      - srouda_core/records.py
+      - srouda_core/training/records.py
     params:
-      - eps
       - precision
       - evaluate
-      - students.${item.row.student}
-      - recipes.${preset}
+      - recipes
+      - srouda_core/config/recipes/${preset}.yaml: [digits.evaluate, thumbnails.evaluate, photos.evaluate]
     outs: ["out/evaluations/${item.task.name}/${item.row.name}/${item.seed}"]
 
   ablate:
     cmd: python cli.py ablate --all-tasks
-    deps: [out/evaluations, srouda_core/reporting, stages/ablate.py]
+    deps: [out/evaluations, srouda_core]
     params: [grid]
     outs: [out/tables/results.md, out/tables/results.csv, out/tables/results.tex]
     metrics: [out/tables/summary.json]
 
   report:
     cmd: python cli.py report --all-tasks
-    deps: [out/evaluations, out/tables/summary.json, srouda_core/reporting, stages/report.py]
+    deps: [out/evaluations, srouda_core]
     params: [grid]
     outs: [out/report.html, out/figures]
 
@@ -143,6 +186,6 @@ stages:
     foreach: ${dial}
     do:
       cmd: python cli.py dial ${item} --keep_model --out out/dial/${key}
-      deps: [out/watched/checked, srouda_core/attacks, srouda_core/data, srouda_core/methods, srouda_core/models, srouda_core/training, stages/dial.py]
+      deps: [out/watched/checked, srouda_core]
       params: [dial_flags, evaluate, precision]
       outs: ["out/dial/${key}"]

@@ -3,16 +3,26 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .errors import UserError
+
 if TYPE_CHECKING:
     from .attacks.named import attack
+    from .evaluation.prediction import predict
     from .models.checkpoint import load_model
+    from .run import adapt
 
-__all__ = ["attack", "load_model"]
+__version__ = "0.4.0"
+__all__ = ["UserError", "adapt", "attack", "load_model", "predict"]
 
-_HOMES = {"attack": ".attacks.named", "load_model": ".models.checkpoint"}
+_HOMES = {
+    "adapt": "run",
+    "attack": "attacks.named",
+    "load_model": "models.checkpoint",
+    "predict": "evaluation.prediction",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,6 +1,7 @@
 """The errors that reach users as a message rather than a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,19 @@ class UserError(ValueError):
 
 class DivergedError(RuntimeError):
     """Training produced a number that is not finite."""
+
+
+@contextmanager
+def plain_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise UserError(
+            f"{where}{error.strerror or error}. Check the path, its permissions and the free space."
+        ) from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

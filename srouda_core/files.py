@@ -1,17 +1,24 @@
 """Writes that never leave half a file, locks, and fingerprints."""
 
+import ast
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from .errors import UserError
 
 CORE = Path(__file__).parent
+METHOD_TABLE = CORE / "methods" / "table.py"
+
+
+def cache_folder(default: Path) -> Path:
+    return Path(os.environ.get("SROUDA_CACHE") or default).expanduser()
 
 
 def remove(path: Path) -> None:
@@ -45,10 +52,6 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
-
-
 @contextmanager
 def locked(path: Path, guarded: Path) -> Iterator[None]:
     """Holds a lock that dies with the process."""
@@ -72,7 +75,27 @@ def file_fingerprint(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def code_fingerprint(*packages: str) -> str:
-    """Of the named folders of the core, and the top-level modules that they all use."""
-    files = [*CORE.glob("*.py"), *(file for package in packages for file in (CORE / package).glob("*.py"))]
-    return fingerprint([file_fingerprint(file) for file in sorted(files)])
+def files_below(path: Path) -> list[Path]:
+    return [file for file in sorted([path, *path.rglob("*")]) if file.is_file()]
+
+
+@cache
+def _syntax(file: Path) -> ast.Module:
+    return ast.parse(file.read_bytes(), optimize=2)  # which drops docstrings
+
+
+def code_files(*modules: str) -> list[Path]:
+    """The named modules of the core, and those that they import, however indirectly."""
+    found = [CORE.joinpath(*module.split(".")).with_suffix(".py") for module in modules]
+    for file in found:
+        for node in ast.walk(_syntax(file)):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                imported = (file.parents[node.level - 1] / f"{name.replace('.', '/')}.py" for name in names)
+                found += [each for each in imported if each not in found]
+    return sorted(found)
+
+
+def code_fingerprint(*modules: str) -> str:
+    """Blind to comments, to layout, and to further lines in the table of methods."""
+    return fingerprint([ast.dump(_syntax(file)) for file in code_files(*modules) if file != METHOD_TABLE])

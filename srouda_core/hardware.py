@@ -79,15 +79,20 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def tune_process() -> None:
-    """Process-wide settings, for the command line to choose and never for a library call."""
-    torch.backends.cudnn.deterministic = True
-    if platform.libc_ver()[0] == "glibc":
-        # By default glibc returns every large tensor to the kernel, and each step faults the pages in again.
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 1 << 25)  # the most that every glibc accepts
-        libc.mallopt(trim_threshold, 1 << 29)
+@contextmanager
+def tuned() -> Iterator[None]:
+    """Process-wide settings for long work. Afterwards they are as they were, or as glibc would have made them."""
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else lambda *_: 0
+    # By default glibc returns every large tensor to the kernel, and each step faults the pages in again.
+    mallopt(mmap_threshold, 1 << 25)  # the most that every glibc accepts
+    mallopt(trim_threshold, 1 << 29)
+    before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.deterministic = before
+        mallopt(trim_threshold, 1 << 26)
 
 
 def describe(device: torch.device) -> str:

@@ -1,20 +1,35 @@
 """How the core reports on long work without printing."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 
 Advance = Callable[[int], None]
 
 
 class Progress:
-    """Ignores everything; the command line overrides it to draw."""
+    """Writes to the logger `srouda`; the command line overrides it to draw."""
+
+    losses: Mapping[str, float] = {}  # the latest of the running task
 
     @contextmanager
     def task(self, name: str, total: int, done: int = 0) -> Iterator[Advance]:
         yield lambda _amount: None
 
-    def note(self, text: str) -> None:
+    def each[Item](self, name: str, items: Iterable[Item], total: int) -> Iterator[Item]:
+        with self.task(name, total) as advance:
+            for item in items:
+                yield item
+                advance(1)
+
+    def note(self, text: str, level: int = logging.WARNING) -> None:
         """Something that the user should know."""
+        logging.getLogger("srouda").log(level, text)
 
 
-SILENT = Progress()
+LOGGED = Progress()
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

@@ -1,5 +1,5 @@
-from .options import AllTasks, Assignments, ParamsFile, TaskName
-from .project import OUT, Project
+from .options import AllTasks, Assignments, ParamsFile, TaskName, load_params
+from .project import run_stage
 from .terminal import show_results
 
 
@@ -7,8 +7,8 @@ def ablate(
     task: TaskName = None, all_tasks: AllTasks = False, params: ParamsFile = None, assignments: Assignments = None
 ) -> None:
     """Compare the grid's rows, in the terminal and as Markdown, CSV and LaTeX in out/tables."""
-    results = Project(params, assignments, task).results(all_tasks)
-    from srouda_core.reporting.tables import write_tables
+    from srouda_core.config.grid import row_cells
 
-    write_tables(results, OUT / "tables")
-    show_results(results)
+    loaded = load_params(params, assignments)
+    ((job, _),) = run_stage("ablate", loaded, row_cells(loaded, task, all_tasks=all_tasks), together=True)
+    show_results(job.results())

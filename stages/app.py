@@ -2,28 +2,15 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from srouda_core.errors import DivergedError, UserError
+from srouda_core import __version__
+from srouda_core.errors import DivergedError, UserError, plain_os_errors
 
-from . import (
-    ablate,
-    bench,
-    check,
-    dial,
-    evaluate,
-    export,
-    predict,
-    prepare,
-    pretrain,
-    report,
-    run,
-    self_train,
-    strength,
-)
-from .terminal import complain
+from . import ablate, bench, check, dial, evaluate, export, predict, prepare, pretrain, report, run, self_train
+from .terminal import complain, say
 
 app = typer.Typer(
     help="Robust unsupervised domain adaptation: a classifier for an unlabelled domain that stays right under attack.",
@@ -37,18 +24,11 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def guarded(**options: Any) -> None:
         try:
-            command(**options)
+            with plain_os_errors():
+                command(**options)
         except (UserError, DivergedError) as error:
             complain(f"Error: {error}")
             raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            where = f"{error.filename}: " if error.filename else ""
-            complain(
-                f"Error: {where}{error.strerror or error}. Check the path, its permissions and the free disk space."
-            )
-            raise typer.Exit(2) from None
         except KeyboardInterrupt:
             complain("Stopped. The same command goes on from the last saved state.")
             raise typer.Exit(130) from None
@@ -56,17 +36,23 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-_PANELS: dict[str, list[Callable[..., None]]] = {
-    "Commands": [run.run, predict.predict, export.export, dial.dial, bench.bench, strength.strength],
-    "Stages of `dvc repro`": [
-        check.check,
-        prepare.prepare,
-        pretrain.pretrain,
-        self_train.self_train,
-        evaluate.evaluate,
-        ablate.ablate,
-        report.report,
-    ],
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"srouda {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    pass
+
+
+_STAGES = [check.check, prepare.prepare, pretrain.pretrain, self_train.self_train, evaluate.evaluate, ablate.ablate]
+_PANELS: dict[str, list[Any]] = {
+    "Commands": [run.run, predict.predict, export.export, dial.dial, bench.bench],
+    "Stages of `dvc repro`": [*_STAGES, report.report],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:

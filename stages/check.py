@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from srouda_core.files import fingerprint, write_text
+from srouda_core.files import files_below, fingerprint, write_text
 
 from .options import Assignments, ParamsFile, load_params
 from .project import OUT
@@ -27,6 +27,5 @@ def check(
 def watch(name: str) -> None:
     """Write a stamp that differs whenever a file in the named entry of `folders` has changed."""
     path = Path(load_params(None, None).tree["folders"][name])
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    stamps = [(file, file.stat().st_mtime_ns, file.stat().st_ctime_ns) for file in files if file.is_file()]
+    stamps = [(file, file.stat().st_mtime_ns, file.stat().st_ctime_ns) for file in files_below(path)]
     write_text(OUT / "watched" / f"folder-{name}", fingerprint(stamps))

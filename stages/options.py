@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -20,12 +21,9 @@ AllTasks = Annotated[bool, Option("--all-tasks", help="Every task of the grid.")
 
 def load_params(file: Path | None, assignments: list[str] | None, named: dict[str, Any] | None = None) -> Params:
     """`named` maps keys to the values of a command's own options; those that were not given are None."""
-    from srouda_core.config.params import Params, merge, nested, parse_overrides
+    from srouda_core.config.params import Params, overrides_of, parse_assignments
 
-    overrides: dict[str, Any] = {}
-    for key, value in (named or {}).items():
-        overrides = overrides if value is None else merge(overrides, nested(key, value))
-    return Params.load(file, merge(overrides, parse_overrides(assignments or [])))
+    return Params.load(file, overrides_of(named or {}, parse_assignments(assignments or [])))
 
 
 def check_out(path: Path, ending: str) -> None:
@@ -33,6 +31,4 @@ def check_out(path: Path, ending: str) -> None:
     if path.suffix.lower() != ending or path.is_dir():
         raise UserError(f"--out: {path} must name a file that ends in {ending}.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    from tempfile import TemporaryFile
-
     TemporaryFile(dir=path.parent).close()

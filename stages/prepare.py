@@ -1,13 +1,10 @@
-from .options import Assignments, ParamsFile, TaskName
-from .project import Project
-from .terminal import say, start_work
+from .options import Assignments, ParamsFile, TaskName, load_params
+from .project import run_stage
 
 
 def prepare(task: TaskName = None, params: ParamsFile = None, assignments: Assignments = None) -> None:
     """Decode a task's images and split them. The target's training images are written without labels."""
-    project = Project(params, assignments, task)
-    progress = start_work()
-    from srouda_core.data.prepare import Preparation
+    from srouda_core.config.grid import row_cells
 
-    Preparation(project.task, lambda kind: project.params.settings(kind).data, progress).write(project.data)
-    say(f"Prepared {project.data}")
+    loaded = load_params(params, assignments)
+    run_stage("prepare", loaded, row_cells(loaded, task)[:1])

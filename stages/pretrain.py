@@ -1,11 +1,9 @@
-from itertools import product
 from typing import Annotated
 
 from typer import Option
 
-from .options import Assignments, ParamsFile, SeedChoice, TaskName
-from .project import Project
-from .terminal import start_work
+from .options import Assignments, ParamsFile, SeedChoice, TaskName, load_params
+from .project import run_stage
 
 
 def pretrain(
@@ -16,15 +14,7 @@ def pretrain(
     assignments: Assignments = None,
 ) -> None:
     """Train the teacher on the labelled source and the unlabelled target, with MDD and RMA."""
-    project = Project(params, assignments, task)
-    cells = product(project.teachers(teacher), project.seeds(seed))
-    progress = start_work()
-    from srouda_core.training import group
-    from srouda_core.training.stages import Trainer, check_trainable
+    from srouda_core.config.grid import teacher_cells
 
-    data = project.training_data
-    with group.joined():
-        for name, number in cells:
-            settings = project.settings(number, name)
-            check_trainable(settings)
-            Trainer(settings, data, project.cache, progress).pretrain(project.teacher_folder(name, number))
+    loaded = load_params(params, assignments)
+    run_stage("pretrain", loaded, teacher_cells(loaded, task, teacher, seed))

@@ -1,5 +1,5 @@
-from .options import AllTasks, Assignments, ParamsFile, TaskName
-from .project import OUT, Project
+from .options import AllTasks, Assignments, ParamsFile, TaskName, load_params
+from .project import OUT, run_stage
 from .terminal import say
 
 
@@ -7,8 +7,8 @@ def report(
     task: TaskName = None, all_tasks: AllTasks = False, params: ParamsFile = None, assignments: Assignments = None
 ) -> None:
     """Write out/report.html, one self-contained page, and its plots to out/figures."""
-    results = Project(params, assignments, task).results(all_tasks)
-    from srouda_core.reporting.page import write_report
+    from srouda_core.config.grid import row_cells
 
-    write_report(results, OUT / "report.html", OUT / "figures")
+    loaded = load_params(params, assignments)
+    run_stage("report", loaded, row_cells(loaded, task, all_tasks=all_tasks), together=True)
     say(f"Report: {OUT / 'report.html'}")

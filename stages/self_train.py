@@ -1,8 +1,5 @@
-from itertools import product
-
-from .options import Assignments, ParamsFile, RowName, SeedChoice, TaskName
-from .project import Project
-from .terminal import start_work
+from .options import Assignments, ParamsFile, RowName, SeedChoice, TaskName, load_params
+from .project import run_stage
 
 
 def self_train(
@@ -13,16 +10,7 @@ def self_train(
     assignments: Assignments = None,
 ) -> None:
     """Train the robust student on attacked target images, with the teacher's labels."""
-    project = Project(params, assignments, task)
-    cells = product(project.rows(row), project.seeds(seed))
-    progress = start_work()
-    from srouda_core.training import group
-    from srouda_core.training.stages import Trainer, check_trainable
+    from srouda_core.config.grid import row_cells
 
-    data = project.training_data
-    with group.joined():
-        for chosen, number in cells:
-            settings = project.settings(number, chosen.teacher, chosen.student)
-            check_trainable(settings)
-            teacher = project.made(project.teacher_folder(chosen.teacher, number) / "teacher.safetensors", "pretrain")
-            Trainer(settings, data, project.cache, progress).self_train(teacher, project.student_folder(chosen, number))
+    loaded = load_params(params, assignments)
+    run_stage("self-train", loaded, row_cells(loaded, task, row, seed))

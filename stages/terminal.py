@@ -1,18 +1,19 @@
 """Progress, tables and messages. Results go to standard output, all else to standard error."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from srouda_core.progress import SILENT, Advance, Progress
+from srouda_core.progress import LOGGED, Advance, Progress, clock
 
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from srouda_core.evaluation.records import Metrics
     from srouda_core.reporting.results import Result
 
 LINE_SECONDS = 10
@@ -39,16 +40,16 @@ def complain(text: str, style: str | None = "bold red") -> None:
     _console(errors=True).print(_printable(text), style=style, soft_wrap=True)
 
 
-def clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
-
-
 class Terminal(Progress):
-    def note(self, text: str) -> None:
-        complain(text, style="yellow")
+    def note(self, text: str, level: int = logging.WARNING) -> None:
+        complain(text, style="yellow" if level >= logging.WARNING else None)
+
+    def _losses(self) -> str:
+        return "".join(f"  {name.partition(' ')[2]} {loss:.3g}" for name, loss in self.losses.items())
 
     @contextmanager
     def task(self, name: str, total: int, done: int = 0) -> Iterator[Advance]:
+        self.losses = {}
         drawn = self._bar if sys.stderr.isatty() else self._lines
         with (drawn if total > done else super().task)(_printable(name), total, done) as advance:
             yield advance
@@ -63,9 +64,10 @@ class Terminal(Progress):
             progress.MofNCompleteColumn(),
         ]
         left = progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True)
-        with progress.Progress(*columns, left, console=_console(errors=True), refresh_per_second=2) as bar:
-            task = bar.add_task(name, total=total, completed=done)
-            yield lambda amount: bar.advance(task, amount)
+        losses = progress.TextColumn("{task.fields[losses]}", "dim", markup=False)
+        with progress.Progress(*columns, left, losses, console=_console(errors=True), refresh_per_second=2) as bar:
+            task = bar.add_task(name, total=total, completed=done, losses="")
+            yield lambda amount: bar.update(task, advance=amount, losses=self._losses())
 
     @contextmanager
     def _lines(self, name: str, total: int, done: int) -> Iterator[Advance]:
@@ -77,18 +79,24 @@ class Terminal(Progress):
             count, now = count + amount, monotonic()
             if now - shown > LINE_SECONDS and done < count < total:
                 shown, left = now, (now - started) / (count - done) * (total - count)
-                print(f"{name}: {count}/{total}, {clock(left)} left", file=sys.stderr, flush=True)
+                print(f"{name}: {count}/{total}, {clock(left)} left{self._losses()}", file=sys.stderr, flush=True)
 
         yield advance
         print(f"{name}: {total}/{total} in {clock(monotonic() - started)}", file=sys.stderr, flush=True)
 
 
-def start_work() -> Progress:
-    """Loads torch, tunes the process, and gives the progress display; under torchrun only the first process draws."""
-    from srouda_core.hardware import tune_process
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
-    tune_process()
-    return Terminal() if os.environ.get("RANK", "0") == "0" else SILENT
+
+@contextmanager
+def working() -> Iterator[Progress]:
+    """Loads torch, tunes the process, and gives the progress display; under torchrun only the first process draws."""
+    from srouda_core.hardware import tuned
+
+    logging.getLogger("srouda").disabled = not is_first_process()
+    with tuned():
+        yield Terminal() if is_first_process() else LOGGED
 
 
 def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -103,20 +111,20 @@ def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]])
     _console().print(table)
 
 
-def show_metrics(title: str, metrics: dict[str, Any]) -> None:
+def show_metrics(title: str, metrics: Metrics) -> None:
     from srouda_core.config.names import show_eps
-    from srouda_core.reporting.results import Figure, failed_checks, shares
+    from srouda_core.reporting.results import Figure
 
-    measure = "accuracy" if metrics["clean"] is not None else "no labels: answers unchanged"
-    names = {"cw": "cw (margin loss, L∞)"}
-    rows = [[names.get(name, name), str(Figure.of([share], metrics["n"]))] for name, share in shares(metrics).items()]
+    measure = "accuracy" if metrics.clean is not None else "no labels: answers unchanged"
+    names = {"cw": f"cw (margin loss, {metrics.threat.symbol})"}
+    rows = [[names.get(name, name), str(Figure.of([share], metrics.n))] for name, share in metrics.shares.items()]
     show_table(title, ["attack", f"{measure}, % [95% interval]"], rows)
-    left_out = f", a seeded sample that leaves out {metrics['left_out']:,}" if metrics["left_out"] else ""
-    say(f"{metrics['n']:,} images{left_out}; ε = {show_eps(metrics['eps'])}.")
-    for failure in failed_checks(metrics):
+    left_out = f", a seeded sample that leaves out {metrics.left_out:,}" if metrics.left_out else ""
+    say(f"{metrics.n:,} images{left_out}; ε = {show_eps(metrics.eps)}.")
+    for failure in metrics.failures:
         complain(f"CHECK FAILED. {failure}")
-    if not failed_checks(metrics):
-        say(f"All {len(metrics['checks'])} checks against false robustness passed.")
+    if not metrics.failures:
+        say(f"All {len(metrics.checks)} checks against false robustness passed.")
 
 
 def show_results(results: Sequence[Result]) -> None:

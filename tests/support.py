@@ -2,7 +2,9 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from srouda_core.config.params import Params, parse_overrides
+from srouda_core.config.params import Params, overrides_of, parse_assignments
 from srouda_core.config.schema import Task
 from srouda_core.data.named import NAMED
 from srouda_core.data.prepare import Preparation
@@ -23,6 +25,7 @@ from stages.app import app
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, str(ROOT / "cli.py")]
 QUICK_VALUES = ["pretrain.steps=3", "self_train.steps=3", "pretrain.batch=8", "self_train.batch=8", "evaluate.sample=8"]
+QUICK_SETTINGS = parse_assignments([*QUICK_VALUES, "self_train.snapshots=1"])
 QUICK = [word for value in [*QUICK_VALUES, "self_train.snapshots=1"] for word in ("--set", value)]
 
 
@@ -44,8 +47,34 @@ class Notes(Progress):
     def __init__(self):
         self.text = ""
 
-    def note(self, text):
+    def note(self, text, level=None):
         self.text += text + "\n"
+
+
+class Interrupting(Notes):
+    """Stops the named loop once, at its third step."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def task(self, name, total, done=0):
+        steps = count(1)
+
+        def advance(_amount):
+            if name == self.name and next(steps) == 3:
+                self.name = None
+                raise KeyboardInterrupt
+
+        return nullcontext(advance)
+
+
+def parse_overrides(assignments):
+    return overrides_of({}, parse_assignments(assignments))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
 
 
 def settings_with(*assignments, kind="digits"):
@@ -53,7 +82,7 @@ def settings_with(*assignments, kind="digits"):
 
 
 def metrics_of(folder):
-    return json.loads((folder / "metrics.json").read_text())
+    return read_json(folder / "metrics.json")
 
 
 def same_weights(first, second):
@@ -83,7 +112,7 @@ def photo(seed, size=(120, 90)):
 def prepared(source, target, out, *assignments, target_test=None):
     """The splits by name, and the notes."""
     task, notes = Task(name="t", source=str(source), target=str(target), target_test=target_test), Notes()
-    Preparation(task, lambda kind: settings_with(*assignments, kind=kind).data, notes).write(Path(out))
+    Preparation(task, lambda kind: settings_with(*assignments, kind=kind).data, Path("cache"), notes).write(Path(out))
     splits = ("source_train", "source_test", "target_train", "target_test")
     return {name: ImageSet.open(Path(out, name)) for name in splits}, notes.text
 
@@ -101,6 +130,4 @@ def small_task(count=48):
     images, labels = (torch.tensor(array) for array in digits())
     images = images.repeat_interleave(4, 2).repeat_interleave(4, 3)
     source, target = ImageSet.of(images[:count], labels[:count]), ImageSet.of(images[count : 2 * count])
-    return TrainingData(
-        "a", "b", "digits", "inductive", list("0123456789"), (1, 32, 32), source, target, torch.empty(0)
-    )
+    return TrainingData("digits", list("0123456789"), (1, 32, 32), source, target, torch.empty(0))

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from srouda_core import attack, load_model
 from srouda_core.attacks import ensemble
 from srouda_core.attacks.ascent import input_gradient, log_odds_against, margin, tempered_log_odds
+from srouda_core.attacks.threat import Threat
 from srouda_core.attacks.verdict import verdict
 from srouda_core.benchmark.attacks import peers
 from srouda_core.errors import UserError
@@ -185,7 +186,7 @@ def test_autoattack_leaves_the_global_generator_unseeded(short_ensemble):
 def test_verdict_refuses_images_outside_the_ball_or_the_range(change):
     images = torch.full((1, 3, 8, 8), 0.05)
     with pytest.raises(RuntimeError, match="ε-ball"):
-        verdict(small_model().eval(), images, images + change, 0.1)
+        verdict(small_model().eval(), images, images + change, Threat(0.1))
 
 
 def test_mistakes_are_named():
@@ -204,12 +205,12 @@ def test_mistakes_are_named():
 def test_the_fast_layout_trains_as_ordinary_layers_do(backbone):
     model = Classifier(Architecture(backbone, 32, 0, ("a", "b", "c"), (3, 32, 32))).double()
     plain, images = copy.deepcopy(model), torch.rand(16, 3, 32, 32).double()
-    for layer in plain.modules():
-        if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
-            layer.__class__ = type(layer).__base__
-    for each in (model, plain):
-        torch.manual_seed(0)
-        each.network.backbone(images).square().sum().backward()
+    with layout.fast_layout(model):
+        assert any(type(layer) is layout.Conv2d for layer in model.modules())
+        for each in (model, plain):
+            torch.manual_seed(0)
+            each.network.backbone(images).square().sum().backward()
+    assert [*map(type, model.modules())] == [*map(type, plain.modules())]
     for ours, theirs in zip(model.network.backbone.parameters(), plain.network.backbone.parameters(), strict=True):
         assert torch.allclose(ours.grad, theirs.grad, atol=1e-6)
     assert all(torch.allclose(*pair) for pair in zip(model.buffers(), plain.buffers(), strict=True))

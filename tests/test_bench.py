@@ -23,7 +23,19 @@ def test_bench_writes_its_timings(monkeypatch):
 
 
 def test_strength_shows_each_attack_beside_its_like(trained):
-    output = cli("strength", trained / "teacher.safetensors", "--target", "optdigits", "--eps", "0.05", "--limit", 100)
+    output = cli(
+        "bench",
+        "--only",
+        "strength",
+        "--model",
+        trained / "teacher.safetensors",
+        "--target",
+        "optdigits",
+        "--eps",
+        "0.05",
+        "--limit",
+        100,
+    )
     for name in ("fgsm", "pgd20", "cw"):
         clean, ours, peer = map(float, re.search(rf"{name} +0.05 +(\S+) +(\S+) +(\S+)", output).groups())
         assert ours <= peer + 2 and peer < clean - 10

@@ -12,16 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.io import savemat
-from support import photo, pixels, prepared, write_digit_folder
+from support import photo, pixels, prepared, read_json, write_digit_folder
 
+from srouda_core.data import domains, shards, splits
 from srouda_core.data import folders as folder_module
 from srouda_core.data import images as image_module
-from srouda_core.data import shards, splits
 from srouda_core.data.domains import Decoded, content_hashes
 from srouda_core.data.images import decode
 from srouda_core.data.named import NAMED
 from srouda_core.errors import UserError
-from srouda_core.files import read_json
 
 SHAPE = (3, 32, 32)
 
@@ -180,7 +179,7 @@ def test_no_copy_of_a_test_image_trains_unless_transductive(folders):
 def test_batches_from_many_shards_equal_those_from_one(folders, monkeypatch):
     indices, cpu = torch.tensor([20, 3, 3, 11, 27]), torch.device("cpu")
     expected = prepared(*folders, "one")[0]["source_train"].batch(indices, cpu)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 4096)
+    monkeypatch.setattr(domains, "SHARD_BYTES", 4096)
     monkeypatch.setitem(shards.RESIDENT_BYTES, "cpu", 0)
     many = prepared(*folders, "many")[0]["source_train"]
     assert len(many.shards) > 5
@@ -279,3 +278,13 @@ def test_office_splits_have_the_papers_sizes():
     task, _ = prepared("webcam", "dslr", "out", "data.size=32")
     assert task["source_test"].labels.bincount().tolist() == [4] * 31
     assert task["target_test"].labels.bincount().tolist() == [2] * 31
+
+
+def test_a_domain_is_decoded_once_for_all_tasks_and_again_when_it_changes(folders, monkeypatch):
+    read, (source, target) = [], folders
+    monkeypatch.setattr(domains, "decode", lambda path, *rest: read.append(path) or decode(path, *rest))
+    prepared(source, target, "there"), prepared(target, source, "back")
+    assert len(read) == len(set(read)) == 72
+    photo(0, (8, 8)).convert("L").save(next(target.glob("one/*")))
+    prepared(source, target, "there")
+    assert len(read) == 72 + 36 and len(list(Path("cache/domains").glob("*/*"))) == 2

@@ -7,8 +7,8 @@ from support import cli, metrics_of, small_task
 from srouda_core import load_model
 from srouda_core.config.params import Params
 from srouda_core.data.shards import ImageSet
-from srouda_core.methods.diva import LATENT
-from srouda_core.methods.generalisation import DomainGeneralisation
+from srouda_core.methods.generalisation.diva import LATENT
+from srouda_core.methods.generalisation.trainers import DomainGeneralisation
 from srouda_core.models.classifier import Architecture, Classifier
 from srouda_core.training import loop
 from srouda_core.training.generalisation import coloured_set

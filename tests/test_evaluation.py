@@ -8,6 +8,7 @@ from scipy.stats import binomtest
 from support import cli, metrics_of, settings_with, whole
 from torch import nn
 
+from srouda_core.attacks.threat import Threat
 from srouda_core.data.shards import ImageSet
 from srouda_core.evaluation.robustness import measure_robustness
 from srouda_core.evaluation.statistics import paired_p_value, wilson
@@ -26,7 +27,9 @@ class Rigged(nn.Module):
 
 def measure(model, images, eps=0.1, *assignments):
     trial = Trial(model.eval(), images, seeded_sample(images, 96, 0), torch.device("cpu"))
-    return measure_robustness(trial, settings_with("evaluate.attacks=pgd10", *assignments).evaluate, eps).metrics
+    return measure_robustness(
+        trial, settings_with("evaluate.attacks=pgd10", *assignments).evaluate, Threat(eps)
+    ).metrics.model_dump()
 
 
 def failed(metrics):

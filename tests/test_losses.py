@@ -17,15 +17,15 @@ from torch.nn import functional as F
 from srouda_core.data.augment import augment, mask_patches, weakened
 from srouda_core.methods import losses, meta
 from srouda_core.methods.base import Setup, method_class
-from srouda_core.methods.dial import DialTerms
-from srouda_core.methods.diva import gaussian_kl
-from srouda_core.methods.mdd import Disparity
+from srouda_core.methods.generalisation.diva import gaussian_kl
 from srouda_core.methods.neighbours import Propagation
-from srouda_core.methods.rfa import likeness_loss
+from srouda_core.methods.students.dial import DialTerms
+from srouda_core.methods.students.rfa import gram_loss
 from srouda_core.methods.table import STUDENTS, TEACHERS
+from srouda_core.methods.teachers.mdd import Disparity
 from srouda_core.methods.views import PixelViews
 from srouda_core.models.classifier import Outputs
-from srouda_core.training.stages import new_model
+from srouda_core.training.trainer import new_model
 
 approx = pytest.approx
 END = torch.tensor(1.0)  # of training
@@ -131,7 +131,7 @@ def test_rfa_by_hand():
     # Gram matrices [[1, 0], [0, 4]] and [[1, 1], [1, 1]]; with unit rows, the identity and all 1/√2.
     ours, theirs = torch.tensor([[1.0, 0], [0, 2]]), torch.tensor([[1.0, 0], [1, 0]])
     one_stage = (2 * (1 - 0.5**0.5) ** 2 + 2 * 0.5) / 4
-    assert likeness_loss([ours, ours], [theirs, theirs]).item() == approx(2 * one_stage)
+    assert gram_loss([ours, ours], [theirs, theirs]).item() == approx(2 * one_stage)
 
 
 def test_dial_terms():

@@ -14,14 +14,14 @@ from srouda_core.reporting.tables import Table, as_csv, as_latex, as_markdown, t
 
 @pytest.fixture
 def evaluation(trained):
-    return Evaluation.open(next(trained.glob(".srouda/stages/evaluation-*")))
+    return Evaluation.open(next(trained.glob(".srouda/stages/evaluate-*")))
 
 
 def with_fallen(evaluation, count):
     worst = evaluation.tensors["worst_case"].clone()
     worst[worst.nonzero()[:count]] = False
     metrics = copy.deepcopy(evaluation.metrics)
-    metrics["worst_case"]["accuracy"] = worst.float().mean().item()
+    metrics.worst_case.accuracy = worst.float().mean().item()
     return replace(evaluation, metrics=metrics, tensors=evaluation.tensors | {"worst_case": worst})
 
 
@@ -32,7 +32,7 @@ def test_the_page_stands_alone_and_shows_its_evidence(trained):
         and "<script" not in page
     )
     for part in (
-        "Images that fell",
+        "Adversarial examples",
         "accuracy-over-eps",
         "accuracy-over-training",
         "confusion",
@@ -43,12 +43,12 @@ def test_the_page_stands_alone_and_shows_its_evidence(trained):
 
 
 def test_the_verdict_follows_the_evidence(evaluation):
-    evaluation.metrics["warnings"] = ["something"]
+    evaluation.metrics.warnings = ["something"]
     assert verdict_of(Result("t", "r", [evaluation]))[0] == "unsure"
-    evaluation.metrics["warnings"] = []
+    evaluation.metrics.warnings = []
     assert verdict_of(Result("t", "r", [evaluation]))[0] == "good"
     assert "not robust" in verdict_of(Result("t", "r", [with_fallen(evaluation, 250)]))[1]
-    evaluation.metrics["checks"]["gradients"]["passed"] = False
+    evaluation.metrics.checks["gradients"].passed = False
     assert "Do not trust" in verdict_of(Result("t", "r", [evaluation]))[1]
 
 
@@ -72,11 +72,11 @@ def test_seeds_give_a_mean_and_a_spread():
 
 
 def test_published_figures_stand_beside_ours_at_the_papers_budget_only(evaluation):
-    evaluation.metrics["setup"] |= {"source": "mnist", "target": "usps"}
+    evaluation.metrics.setup.source, evaluation.metrics.setup.target = "mnist", "usps"
     results = [Result("t", "srouda", [evaluation])]
     assert "95.02 / 87.59" in tables_of(results)[0].rows[0]
     assert [row["published"] for row in csv.DictReader(io.StringIO(as_csv(results)))] == ["95.02", "87.59", ""]
-    evaluation.metrics["eps"] = 0.3
+    evaluation.metrics.eps = 0.3
     assert "95.02 / 87.59" not in tables_of(results)[0].rows[0]
     assert published("dslr", "amazon", "no-rma") == (72.04, 52.90)
 

@@ -17,9 +17,8 @@ from support import QUICK, ROOT, cli, metrics_of, photo, shell, write_digit_fold
 
 from srouda_core import load_model
 from srouda_core.errors import UserError
-from srouda_core.models.checkpoint import save_model
+from srouda_core.models.checkpoint import ModelRecord, save_model
 from srouda_core.models.classifier import Architecture, Classifier
-from srouda_core.tensor_files import read_tensors, write_tensors
 
 HOSTILE = ("=1+1", '<img src=x onerror="a">&', "$\\frac$, 猫")
 
@@ -41,9 +40,7 @@ def test_without_labels_nothing_is_called_accuracy(quick_run, tmp_path):
     metrics, page = metrics_of(Path("out")), Path("out/report.html").read_text()
     assert metrics["clean"] is metrics["attacks"]["pgd20"]["accuracy"] is metrics["worst_case"]["accuracy"] is None
     assert 0 <= metrics["attacks"]["pgd20"]["unchanged"] <= 1
-    assert (
-        "this is not accuracy" in output and "Right under attack" not in page and "Student agrees with teacher" in page
-    )
+    assert "this is not accuracy" in output and "Robust accuracy" not in page and "Student agrees with teacher" in page
 
     Path("out/to-label/one").mkdir()
     for file in Path("out/to-label").glob("*.png"):
@@ -119,20 +116,20 @@ def test_a_failed_run_leaves_the_earlier_results_whole(quick_run, monkeypatch):
     quick_run()
     before = {path: path.read_bytes() for path in Path("out").glob("[!.]*") if path.is_file()}
 
-    def read_only(path, *_):
+    def read_only(_record, path):
         raise PermissionError(13, "Permission denied", str(path))
 
-    monkeypatch.setattr("srouda_core.evaluation.evidence.write_json", read_only)
+    monkeypatch.setattr("srouda_core.evaluation.records.RunMetrics.write_json", read_only)
     assert "Permission denied" in quick_run("--seed", 1, status=2)
     assert before == {path: path.read_bytes() for path in before}
 
 
 def test_broken_and_foreign_checkpoints_are_named(trained):
-    tensors, record = read_tensors(trained / "model.safetensors", "model")
+    record, tensors = ModelRecord.read(trained / "model.safetensors")
     Path("cut").write_bytes((trained / "model.safetensors").read_bytes()[:9000])
     save_file({"weight": torch.zeros(1)}, "foreign")
-    write_tensors(Path("partial"), "model", dict(list(tensors.items())[1:]), architecture=record["architecture"])
-    write_tensors(Path("newer"), "model", tensors, format=99)
+    record.write(Path("partial"), dict(list(tensors.items())[1:]))
+    record.model_copy(update={"format": 99}).write(Path("newer"), tensors)
     for name, message in {
         "cut": "damaged",
         "foreign": "not a SRoUDA",
@@ -163,7 +160,7 @@ def test_the_guides_onnx_lines_give_predicts_labels():
             model(torch.nn.functional.interpolate(torch.rand(16, 3, 4, 5), 64, mode="bicubic"))
         model.network.head.linear.bias.zero_()
         model.network.head.linear.weight.sub_(model.network.head.linear.weight.mean(1, keepdim=True))
-    save_model(Path("model.safetensors"), model, {})
+    save_model(Path("model.safetensors"), model)
     Path("new-photos").mkdir()
     for index in range(24):
         photo(index, (900 - 20 * index, 300 + 20 * index)).save(f"new-photos/{index:02d}.jpg")

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CLI, cli, settings_with, shell
+from support import CLI, cli, parse_overrides, settings_with, shell
 
 from srouda_core.config.names import parse_eps
-from srouda_core.config.params import Params, parse_overrides, shipped
+from srouda_core.config.params import Cell, Params, shipped, shipped_path
 from srouda_core.config.schema import KINDS, Workload
 from srouda_core.errors import UserError
 
@@ -83,7 +83,9 @@ def test_mistakes_name_the_key_and_the_fix(content, message):
 
 def test_later_layers_win_and_null_is_the_recipe():
     content = "self_train: {steps: 7, batch: 9, lr: null}\nstudents: {mine: {self_train: {batch: 11, source_batch: 5}}}"
-    settings = load(content, "self_train.source_batch=3").settings("digits", "mdd", "mine").self_train
+    settings = (
+        load(content, "self_train.source_batch=3").settings("digits", Cell(None, 0, "", "mdd", "mine")).self_train
+    )
     assert (settings.lr, settings.steps, settings.batch, settings.source_batch) == (
         settings_with().self_train.lr,
         7,
@@ -114,7 +116,7 @@ def test_every_shipped_variant_is_valid_and_digits_never_flip(preset):
     for kind in KINDS:
         for group in ("teachers", "students"):
             for name in shipped()[group]:
-                settings = params.settings(kind, **{group.removesuffix("s"): name})
+                settings = params.settings(kind, Cell(None, 0, **{group.removesuffix("s"): name}))
                 assert settings.pretrain.augment.flip == settings.self_train.augment.flip == (kind != "digits")
 
 
@@ -127,3 +129,12 @@ def test_bad_settings_stop_before_any_work(options):
 @pytest.mark.parametrize("command", ["--help", "check"])
 def test_help_and_checks_do_not_load_torch(command):
     assert " torch\n" not in shell(CLI[0], "-X", "importtime", CLI[1], command)
+
+
+def test_params_yaml_stays_short():
+    assert len(shipped_path().read_text(encoding="utf-8").splitlines()) < 300
+
+
+@pytest.mark.parametrize("name", shipped()["tables"])
+def test_every_ready_grid_is_valid(name):
+    assert Params(shipped() | {"grid": shipped()["tables"][name]}, {}).grid().rows

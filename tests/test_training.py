@@ -11,26 +11,39 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from support import QUICK, QUICK_VALUES, ROOT, Notes, cli, metrics_of, same_weights, settings_with, shell, small_task
+from support import (
+    QUICK,
+    QUICK_VALUES,
+    ROOT,
+    Interrupting,
+    Notes,
+    cli,
+    metrics_of,
+    read_json,
+    same_weights,
+    settings_with,
+    shell,
+    small_task,
+)
 from torch import nn
 
 from srouda_core import load_model
 from srouda_core.attacks.ascent import input_gradient, margin
 from srouda_core.errors import DivergedError, UserError
-from srouda_core.files import read_json
+from srouda_core.files import fingerprint
 from srouda_core.hardware import pick_device
 from srouda_core.methods.base import Setup
-from srouda_core.methods.srouda import SRoUDA
+from srouda_core.methods.students.srouda import SRoUDA
 from srouda_core.methods.table import STUDENTS, TEACHERS
 from srouda_core.methods.views import PixelViews
 from srouda_core.models.backbones import build_backbone
 from srouda_core.models.classifier import Classifier
 from srouda_core.models.frozen import Frozen
-from srouda_core.tensor_files import read_tensors, write_tensors
 from srouda_core.training import loop as loop_module
 from srouda_core.training.loop import Loop
+from srouda_core.training.records import TrainingState
 from srouda_core.training.sampler import Sampler
-from srouda_core.training.stages import Trainer, new_model
+from srouda_core.training.trainer import Trainer, new_model
 
 # The command line, saving after every step.
 EAGER = f"""
@@ -51,29 +64,9 @@ main()
 """
 
 
-class Interrupting(Notes):
-    """Stops the named loop once, at its third step."""
-
-    def __init__(self, name):
-        super().__init__()
-        self.name = name
-
-    def task(self, name, total, done=0):
-        from contextlib import nullcontext
-
-        taken = []
-
-        def advance(_amount):
-            taken.append(1)
-            if name == self.name and len(taken) == 3:
-                self.name = None
-                raise KeyboardInterrupt
-
-        return nullcontext(advance)
-
-
 def train(folder, *assignments, progress=None):
-    trainer = Trainer(settings_with(*QUICK_VALUES, *assignments), small_task(), Path("cache"), progress or Notes())
+    settings = settings_with(*QUICK_VALUES, *assignments)
+    trainer = Trainer(settings, small_task(), fingerprint(settings), {}, Path("cache"), progress or Notes())
     if not Path(folder, "teacher").exists():
         trainer.pretrain(Path(folder, "teacher"))
     trainer.self_train(Path(folder, "teacher/teacher.safetensors"), Path(folder, "student"))
@@ -100,7 +93,7 @@ def test_sampler_shows_each_image_once_an_epoch(images, batch):
         *([f"pretrain.method={name}"] for name in TEACHERS),
         *([f"self_train.method={name}"] for name in STUDENTS if name not in ("srouda", "uda")),
         ["preset=paper", "self_train.attack_steps=2"],
-        ["self_train.optimiser=muon", "self_train.widen_above=0", "self_train.eps_warmup=0"],
+        ["self_train.optimiser=muon", "self_train.eps_warmup=0"],
         [
             "pretrain.backbone=lenet",
             "pretrain.frozen=true",
@@ -124,15 +117,6 @@ def test_every_method_resumes_to_the_weights_of_an_unbroken_run(monkeypatch, ass
     assert (
         read_json(resumed.parent / "history.json")["losses"] == read_json(Path("whole/student/history.json"))["losses"]
     )
-
-
-def test_changed_settings_do_not_resume_and_seeds_differ(monkeypatch):
-    monkeypatch.setattr(loop_module, "SAVE_SECONDS", 0)
-    progress = Interrupting("pretrain")
-    with pytest.raises(KeyboardInterrupt):
-        train("a", progress=progress)
-    assert not same_weights(train("a", "seed=1", progress=progress), train("b"))
-    assert "resuming" not in progress.text
 
 
 def kill_during_self_training(command, out):
@@ -233,8 +217,8 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_state(monkeypatch):
 
     with pytest.raises(DivergedError, match="self-train stopped at step 4"):
         Loop("self-train", method, 500, 0, state_file=Path("state")).run(poison)
-    tensors, record = read_tensors(Path("state"), "training state")
-    assert record["index"] == 3 and all(tensor.isfinite().all() for tensor in tensors.values())
+    record, tensors = TrainingState.read(Path("state"))
+    assert record.index == 3 and all(tensor.isfinite().all() for tensor in tensors.values())
 
 
 class Overfitted(nn.Module):
@@ -245,26 +229,14 @@ class Overfitted(nn.Module):
         return torch.cat([(distance - 0.3).abs() - 0.25, torch.zeros_like(distance)], 1)
 
 
-def test_collapse_of_one_step_training_is_detected_and_lengthens_the_attack():
+def test_catastrophic_overfitting_is_detected_and_lengthens_the_attack():
     method = srouda("self_train.eps_warmup=0")
     loop, images = Loop("self-train", method, 10, 0), torch.full((16, 1, 32, 32), 0.5, device=pick_device())
     method.adversary.review(images, loop)
     assert method.adversary.steps == 1
     method.adversary.attack.frozen.module = Overfitted()
     method.adversary.review(images, loop)
-    assert method.adversary.steps == 3 and "goes on with 3 steps" in loop.history["notes"][0]
-
-
-@pytest.mark.parametrize(("lead", "final"), [(100, 3), (-100, 1.5)])
-def test_the_training_ball_widens_while_images_stand_and_narrows_while_they_fall(lead, final):
-    method = srouda("eps=0.02", "self_train.eps_margin=0.01", "self_train.widen_above=0.5", "self_train.eps_warmup=0")
-    loop, images = Loop("self-train", method, 10, 0), torch.full((4, 1, 32, 32), 0.5, device=pick_device())
-    with torch.no_grad():
-        method.student.network.head.linear.bias[0] = lead
-    method.adversary.eps.fill_(0.04)
-    for _ in range(15):
-        adversarial = method.adversary(images, torch.zeros(4, dtype=torch.long, device=images.device), loop)
-    assert (adversarial - images).abs().max().item() == pytest.approx(final * 0.02, rel=1e-4)
+    assert method.adversary.steps == 3 and "goes on with 3 steps" in loop.history.notes[0]
 
 
 def test_a_mirrored_model_is_saved_as_the_mean_over_both_views():
@@ -287,15 +259,6 @@ def test_a_dead_zone_is_saved_and_cuts_pixels_but_not_gradients():
             assert (ours - theirs).norm() < 2e-3 * theirs.norm()
 
 
-def test_a_checkpoint_whose_record_names_no_dead_zone_has_none():
-    file = train("run")
-    tensors, record = read_tensors(file, "model")
-    del record["architecture"]["dead_zone"], record["kind"]
-    write_tensors(Path("old.safetensors"), "model", tensors, **record)
-    images = torch.rand(3, *small_task().input_shape)
-    assert torch.equal(load_model("old.safetensors")(images), load_model(file)(images))
-
-
 def test_weights_of_the_robustness_library_load_and_strangers_are_refused():
     import torchvision
 
@@ -313,7 +276,7 @@ def test_weights_of_the_robustness_library_load_and_strangers_are_refused():
 def test_a_step_on_the_gpu_never_waits_for_it(assignments):
     method = srouda("self_train.meta_every=1", *assignments)
     loop = Loop("self-train", method, 10, 0)
-    with loop_module.computing_in(method, loop.precision):
+    with loop.running():
         loop.advance()
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -1,1 +1,1 @@
-"""L∞ attacks on models of pixels in [0, 1]."""
+"""Attacks on models of pixels in [0, 1]."""

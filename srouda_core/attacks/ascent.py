@@ -1,4 +1,4 @@
-"""The one attack loop: signed gradient ascent, projected onto the ε-ball and [0, 1]."""
+"""The one attack loop: projected gradient ascent."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..hardware import chunk_size
+from .threat import Threat
 
 HUGE_SPREAD, USUAL_SPREAD = 100, 10  # of one image's logits
 
@@ -19,11 +20,11 @@ Objective = Callable[[Tensor, Tensor], Tensor]
 Settled = Callable[[Tensor, Tensor], Tensor]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Ascent:
-    eps: Tensor | float
+    threat: Threat
     steps: int
-    step_size: Tensor | float
+    step_size: float
     start: Literal["clean", "uniform", "gaussian"]
     noise: float = 0.001  # the spread of a gaussian start
 
@@ -71,20 +72,18 @@ def ascend(
     model: Logits, objective: Objective, images: Tensor, targets: Tensor, ascent: Ascent, settled: Settled | None = None
 ) -> Tensor:
     """With `settled`, targets are labels, and an image stops once the model errs on it and `settled` agrees."""
-    low, high = (images - ascent.eps).clamp_(min=0), (images + ascent.eps).clamp_(max=1)
-    current = images.clone()
+    threat, current = ascent.threat, images.clone()
     if ascent.start == "uniform":
-        current.add_(torch.empty_like(images).uniform_(-1, 1).mul_(ascent.eps))
+        current.add_(threat.random_offsets(images))
     elif ascent.start == "gaussian":
         current.add_(torch.randn_like(images), alpha=ascent.noise)
-    current.clamp_(low, high)
+    threat.project_(current, images)
 
-    result, rows, size = current, None, chunk_size(images, getattr(model, "activation_bytes", 0))
+    result, size = current, chunk_size(images, getattr(model, "activation_bytes", 0))
+    rows = torch.arange(len(images), device=images.device)
     for _ in range(ascent.steps):
         done = []
-        for chunk, target, floor, ceiling in zip(
-            *(part.split(size) for part in (current, targets, low, high)), strict=True
-        ):
+        for chunk, target, clean in zip(*(part.split(size) for part in (current, targets, images)), strict=True):
             gradient, logits = input_gradient(model, objective, chunk, target)
             if settled:
                 fooled = logits.argmax(1) != target
@@ -92,15 +91,10 @@ def ascend(
                     fooled[fooled.clone()] = settled(chunk[fooled], target[fooled])
                     gradient[fooled] = 0
                 done.append(fooled)
-            chunk.add_(gradient.sign().mul_(ascent.step_size)).clamp_(floor, ceiling)
+            threat.project_(chunk.add_(threat.steepest(gradient), alpha=ascent.step_size), clean)
         if done and (finished := torch.cat(done)).any():
-            if rows is None:
-                rows = torch.arange(len(images), device=images.device)
-            else:
-                result[rows[finished]] = current[finished]
-            current, targets, low, high, rows = (part[~finished] for part in (current, targets, low, high, rows))
+            result[rows[finished]] = current[finished]
+            current, targets, images, rows = (part[~finished] for part in (current, targets, images, rows))
             if not len(rows):
                 break
-    if rows is not None:
-        result[rows] = current
-    return result
+    return result if current is result else result.index_copy_(0, rows, current)

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from ..hardware import chunk_size, seeded
 from .ascent import Logits
+from .threat import Threat
 
 STANDARD_TARGETS = 9
 TARGETED_DLR_CLASSES = 4  # that loss reads the four largest logits
 
 
-def _members(model: Logits, images: Tensor, eps: float, seed: int) -> Any:
+def _members(model: Logits, images: Tensor, threat: Threat, seed: int) -> Any:
     from pyautoattack import AutoAttack
 
     def logits(batch: Tensor) -> Tensor:
@@ -20,17 +21,17 @@ def _members(model: Logits, images: Tensor, eps: float, seed: int) -> Any:
         passes_no_gradient = torch.is_grad_enabled() and batch.requires_grad and not scores.requires_grad
         return scores + 0 * batch.sum() if passes_no_gradient else scores
 
-    return AutoAttack(logits, eps=eps, seed=seed, device=images.device, version="standard")
+    return AutoAttack(logits, norm=threat.norm.capitalize(), eps=threat.eps, seed=seed, device=images.device)
 
 
 def _seed() -> int:
     return int(torch.randint(2**31, ()))
 
 
-def autoattack(model: Logits, images: Tensor, labels: Tensor, eps: float, classes: int, only_apgd: bool) -> Tensor:
-    """The standard ensemble in its order. Each member attacks the images that the earlier ones left standing."""
+def autoattack(model: Logits, images: Tensor, labels: Tensor, threat: Threat, classes: int, only_apgd: bool) -> Tensor:
+    """The standard ensemble in its order. Each member attacks the images that withstood the earlier ones."""
     seed = _seed()
-    ensemble = _members(model, images, eps, seed)
+    ensemble = _members(model, images, threat, seed)
     ensemble.apgd_targeted.n_target_classes = ensemble.fab.n_target_classes = min(STANDARD_TARGETS, classes - 1)
     ensemble.fab.targeted = True
     members = [ensemble.apgd, ensemble.apgd_targeted, *([] if only_apgd else [ensemble.fab, ensemble.square])]
@@ -39,17 +40,17 @@ def autoattack(model: Logits, images: Tensor, labels: Tensor, eps: float, classe
     adversarial = images.clone()
     with seeded(seed, images.device), torch.no_grad():  # the members reseed the global generator
         for member in members:
-            standing = ensemble.model(adversarial).argmax(1) == labels
-            if standing.any():
-                found = member.perturb(images[standing], labels[standing]).detach()
-                adversarial[standing] = found.clamp(images[standing] - eps, images[standing] + eps).clamp(0, 1)
+            robust = ensemble.model(adversarial).argmax(1) == labels
+            if robust.any():
+                found = member.perturb(images[robust], labels[robust]).detach()
+                adversarial[robust] = threat.project_(found, images[robust])
     return adversarial
 
 
-def square(model: Logits, images: Tensor, labels: Tensor, eps: float, queries: int) -> Tensor:
+def square(model: Logits, images: Tensor, labels: Tensor, threat: Threat, queries: int) -> Tensor:
     """Random search that needs no gradient."""
     seed = _seed()
-    member = _members(model, images, eps, seed).square
+    member = _members(model, images, threat, seed).square
     member.n_queries, member.rescale_schedule = queries, True
     with seeded(seed, images.device), torch.no_grad():
         adversarial: Tensor = member.perturb(images, labels)

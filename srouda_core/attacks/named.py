@@ -13,6 +13,7 @@ from ..models.classifier import evaluating
 from ..models.frozen import Frozen
 from .ascent import Ascent, ascend, margin, tempered_log_odds
 from .ensemble import autoattack
+from .threat import Threat
 from .verdict import exact_logits
 
 CW_STEPS = 30
@@ -23,8 +24,8 @@ SMALLEST_BF16_EPS = 2 / 255
 class Attacker:
     """Attacks one model any number of times. Use it inside `evaluating(model)`."""
 
-    def __init__(self, model: nn.Module, precision: str = "auto") -> None:
-        self.model, self.precision = model, precision
+    def __init__(self, model: nn.Module, precision: str = "auto", step: float = 0.25) -> None:
+        self.model, self.precision, self.step = model, precision, step
         self._frozen: dict[torch.dtype, Frozen] = {}
 
     def frozen(self, images: Tensor, exact: bool = False) -> Frozen:
@@ -41,31 +42,30 @@ class Attacker:
         name: str,
         images: Tensor,
         labels: Tensor,
-        eps: float,
-        step: float = 0.25,
+        threat: Threat,
         restarts: int = 1,
         stop_early: bool = True,
     ) -> Tensor:
-        if not eps or not len(images):
+        if not threat.eps or not len(images):
             return images.clone()
         if name in ("apgd", "autoattack"):
             # FAB and Square compare margins that are smaller than bf16's rounding.
             exact = self.frozen(images, exact=True)
             with full_precision(images.device), _without_weight_gradients(self.model):
                 classes = exact(images[:1].clone()).shape[1]
-                return autoattack(exact, images, labels, eps, classes, only_apgd=name == "apgd")
+                return autoattack(exact, images, labels, threat, classes, only_apgd=name == "apgd")
         if name == "fgsm":
-            ascent, restarts, stop_early = Ascent(eps=eps, steps=1, step_size=eps, start="clean"), 1, False
+            ascent, restarts, stop_early = Ascent(threat, 1, threat.eps, "clean"), 1, False
         else:
             steps = CW_STEPS if name == "cw" else int(name.removeprefix("pgd"))
-            ascent = Ascent(eps=eps, steps=steps, step_size=step * eps, start="uniform")
-        frozen = self.frozen(images, exact=eps < SMALLEST_BF16_EPS)
+            ascent = Ascent(threat, steps, self.step * threat.eps, "uniform")
+        frozen = self.frozen(images, exact=threat.eps < SMALLEST_BF16_EPS)
         objective, settled = margin if name == "cw" else tempered_log_odds, self._fooled if stop_early else None
         adversarial = ascend(frozen, objective, images, labels, ascent, settled)
         for _ in range(restarts - 1):
-            standing = ~self._fooled(adversarial, labels)
-            if standing.any():
-                adversarial[standing] = ascend(frozen, objective, images[standing], labels[standing], ascent, settled)
+            robust = ~self._fooled(adversarial, labels)
+            if robust.any():
+                adversarial[robust] = ascend(frozen, objective, images[robust], labels[robust], ascent, settled)
         return adversarial
 
 
@@ -109,4 +109,4 @@ def attack(
         raise UserError("precision must be auto, bf16 or fp32, step above 0, and restarts at least 1.")
     with torch.inference_mode(False), evaluating(model):
         images, labels = images.detach().clone(), labels.to(images.device, torch.int64, copy=True)
-        return Attacker(model, precision)(name, images, labels, parse_eps(eps), step, restarts, stop_early)
+        return Attacker(model, precision, step)(name, images, labels, Threat(parse_eps(eps)), restarts, stop_early)

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hardware import chunk_size, full_precision
-
-ROUNDING = 1e-6
+from .threat import Threat
 
 
 def exact_logits(model: nn.Module, images: Tensor) -> Tensor:
@@ -17,9 +16,8 @@ def exact_logits(model: nn.Module, images: Tensor) -> Tensor:
     return logits
 
 
-def verdict(model: nn.Module, images: Tensor, adversarial: Tensor, eps: float) -> Tensor:
+def verdict(model: nn.Module, images: Tensor, adversarial: Tensor, threat: Threat) -> Tensor:
     """The classes that the model gives the adversarial images."""
-    inside = ((adversarial - images).abs() <= eps + ROUNDING) & (adversarial >= 0) & (adversarial <= 1)
-    if not inside.all():
+    if not threat.allows(adversarial, images):
         raise RuntimeError("An attack left the ε-ball or [0, 1], so its result does not count.")
     return exact_logits(model, adversarial).argmax(1)

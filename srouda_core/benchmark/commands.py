@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..errors import UserError
-from ..files import read_json
+from ..evaluation.records import Metrics
 from ..reporting.published import published
 from .steps import STEPS_A_ROUND
 from .timing import OURS, Timing, comparison, in_turn, seconds_of
@@ -42,22 +42,10 @@ def run_row(
     seconds, results = [], []
     for seed in seeds:
         with TemporaryDirectory() as out:
-            command = [
-                *cli,
-                "run",
-                "--source",
-                "mnist",
-                "--target",
-                "usps",
-                "--out",
-                out,
-                "--seed",
-                str(seed),
-                *options,
-            ]
+            command = [*cli, "run", "--source=mnist", "--target=usps", f"--out={out}", f"--seed={seed}", *options]
             seconds.append(seconds_of(partial(call, command)))
-            metrics = read_json(Path(out, "metrics.json"))
-            results.append([100 * metrics["clean"], 100 * metrics["attacks"]["pgd20"]["accuracy"]])
+            shares = Metrics.read_json(Path(out, "metrics.json")).shares
+            results.append([100 * shares["clean"], 100 * shares["pgd20"]])
     plain = median(step_row["timings"]["plain loop"]["seconds"]) / STEPS_A_ROUND * AUTHORS_STEPS
     timings = {OURS: Timing(seconds, None), "20,000 plain steps (extrapolated)": Timing([plain], None)}
     paper = published("mnist", "usps", "srouda")

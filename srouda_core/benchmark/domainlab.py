@@ -10,22 +10,15 @@ from typing import Any
 
 from ..config.params import Params
 from ..data.named import data_root
-from ..models.classifier import computing_in
-from ..progress import SILENT
+from ..progress import LOGGED
 from ..training.generalisation import generalisation_loop
 from .timing import OURS, Work, comparison, in_turn
 
 COMMON = {"task": "mnistcolor10", "trainer": "dial", "nname": "conv_bn_pool_2"}
+DIVA = {"model": "diva", "nname_dom": "conv_bn_pool_2", "gamma_y": 7e5, "gamma_d": 1e5}
 CASES: dict[str, dict[str, Any]] = {
     "ERM": {"te_d": [0], "model": "erm"},
-    "DIVA": {
-        "te_d": [0, 1, 2],
-        "tr_d": [3, 7],
-        "model": "diva",
-        "nname_dom": "conv_bn_pool_2",
-        "gamma_y": 7e5,
-        "gamma_d": 1e5,
-    },
+    "DIVA": {"te_d": [0, 1, 2], "tr_d": [3, 7]} | DIVA,
 }
 
 
@@ -52,10 +45,10 @@ def _their_epoch(flags: dict[str, Any]) -> Work:
 
 
 def _row(name: str, flags: dict[str, Any], rounds: int) -> dict[str, Any]:
-    _, loop = generalisation_loop(Params.load().generalisation(flags | {"epos": 1}), "auto", None, SILENT)
+    _, loop = generalisation_loop(Params.load().generalisation(flags | {"epos": 1}), "auto", None, LOGGED)
 
     def our_epoch() -> None:
-        with computing_in(loop.method, loop.precision):
+        with loop.running():
             for _ in range(loop.steps):
                 loop.advance()
 

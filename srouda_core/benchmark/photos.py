@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from ..config.schema import Data, Task
 from ..data.prepare import Preparation
-from ..progress import SILENT
+from ..progress import LOGGED
 from .timing import OURS, comparison, in_turn
 
 PHOTO_SIZE, SIDE = (4000, 3000), 224
@@ -44,8 +44,13 @@ def prepare_row(rounds: int) -> dict[str, Any]:
         folder = datasets.ImageFolder(
             photos, transforms.Compose([transforms.Resize((SIDE, SIDE)), transforms.PILToTensor()])
         )
+
+        def prepare() -> None:
+            with TemporaryDirectory() as fresh:  # so that no round finds the images decoded
+                Preparation(task, lambda _kind: settings, Path(fresh), LOGGED).write(Path(fresh, "prepared"))
+
         contenders = {
-            OURS: lambda: Preparation(task, lambda _kind: settings, SILENT).write(Path(scratch, "prepared")),
+            OURS: prepare,
             "ImageFolder": lambda: list(DataLoader(folder, batch_size=4, num_workers=workers)),
         }
         return comparison("prepare, 12-megapixel JPEGs", in_turn(contenders, rounds), count)

@@ -15,11 +15,11 @@ from ..data.prepared import TrainingData
 from ..data.shards import ImageSet
 from ..hardware import pick_device
 from ..methods.base import Setup
-from ..methods.srouda import SRoUDA
+from ..methods.students.srouda import SRoUDA
 from ..methods.views import PixelViews
-from ..models.classifier import Classifier, computing_in
+from ..models.classifier import Classifier
 from ..training.loop import Loop
-from ..training.stages import new_model
+from ..training.trainer import new_model
 from .timing import OURS, comparison, in_turn, operations_of
 
 SHAPE = (1, 32, 32)
@@ -72,14 +72,14 @@ def step_row(rounds: int) -> dict[str, Any]:
     settings, device = Params.load(overrides={"preset": "paper"}).settings("digits"), pick_device()
     pixels, labels = torch.randint(256, (1024, *SHAPE), dtype=torch.uint8), torch.randint(10, (1024,))
     source, target = ImageSet.of(pixels, labels), ImageSet.of(pixels)
-    data = TrainingData("noise", "noise", "digits", "inductive", list(DIGITS), SHAPE, source, target, torch.empty(0))
+    data = TrainingData("digits", list(DIGITS), SHAPE, source, target, torch.empty(0))
     teacher = new_model(settings, data, for_teacher=True)
     plain = PlainLoop(teacher, settings)
     method = SRoUDA(Setup(settings, data, deepcopy(teacher), PixelViews(teacher, settings.pretrain)))
     loop = Loop("bench", method, settings.self_train.steps, settings.seed)
 
     def our_steps() -> None:
-        with computing_in(method, loop.precision):
+        with loop.running():
             for _ in range(STEPS_A_ROUND):
                 loop.advance()
 

@@ -1,7 +1,9 @@
 """Our attacks' strength beside their likes in torchattacks and foolbox, which run in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -9,7 +11,12 @@ from torch import Tensor, nn
 
 from ..attacks.named import CW_STEPS, attack
 from ..attacks.verdict import exact_logits
-from ..hardware import chunk_size, seeded
+from ..errors import UserError
+from ..evaluation.trial import seeded_sample
+from ..evaluation.unseen import unseen_images
+from ..hardware import chunk_size, pick_device, seeded
+from ..models.checkpoint import read_checkpoint
+from ..progress import Progress
 from .attacks import Peer, peers
 
 
@@ -38,7 +45,7 @@ def _likes(model: nn.Module, eps: float) -> dict[str, Peer]:
     }
 
 
-def strength_rows(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Iterator[dict[str, Any]]:
+def _rows(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Iterator[dict[str, Any]]:
     """The accuracy that each attack leaves; lower is stronger."""
     model.requires_grad_(False)
     right = exact_logits(model, images).argmax(1) == labels
@@ -51,11 +58,17 @@ def strength_rows(model: nn.Module, images: Tensor, labels: Tensor, eps: float) 
         return int((exact_logits(model, adversarial).argmax(1) == labels[right]).sum()) / len(images)
 
     for name, peer in _likes(model, eps).items():
-        yield {
-            "attack": name,
-            "eps": eps,
-            "n": len(images),
-            "clean": int(right.sum()) / len(images),
-            "ours": accuracy(partial(attack, model, name=name, eps=eps)),
-            "peer": accuracy(peer),
-        }
+        ours, clean = accuracy(partial(attack, model, name=name, eps=eps)), int(right.sum()) / len(images)
+        yield {"attack": name, "eps": eps, "n": len(images), "clean": clean, "ours": ours, "peer": accuracy(peer)}
+
+
+def strength_rows(
+    file: Path, target: str, budgets: Sequence[float], limit: int, progress: Progress
+) -> list[dict[str, Any]]:
+    checkpoint, device = read_checkpoint(file), pick_device()
+    with TemporaryDirectory() as scratch:
+        images = unseen_images(checkpoint, target, Path(scratch), progress)
+        batch = images.batch(seeded_sample(images, limit, 0), device)
+        if batch.labels is None:
+            raise UserError(f"--target: {target} has no labels. Name images in class folders.")
+        return [row for eps in budgets for row in _rows(checkpoint.model.to(device), batch.images, batch.labels, eps)]

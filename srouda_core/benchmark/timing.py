@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..hardware import pick_device, pick_precision
+from ..hardware import describe, pick_device, pick_precision
 
 Work = Callable[[], object]
 
@@ -67,6 +67,10 @@ def operations_of(work: Work) -> int:
     with FlopCounterMode(display=False) as counter:
         work()
     return int(counter.get_total_flops())
+
+
+def machine() -> str:
+    return f"{describe(pick_device())}, {pick_precision(pick_device())}, torch {torch.__version__}"
 
 
 @cache

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, suggestion
-from ..files import CORE
+from ..files import METHOD_TABLE
 
 COLOURED_DIGITS = tuple(f"mnistcolor{index}" for index in range(10))
 DOMAINS = ("mnist5k", "optdigits", "mnist", "usps", "svhn", "cifar10", "stl10", "amazon", "webcam", "dslr")
@@ -18,18 +18,19 @@ def is_named(domain: str) -> bool:
     return domain in DOMAINS + COLOURED_DIGITS
 
 
-def check_domain(domain: str, key: str) -> None:
+def check_domain(domain: str, key: str) -> str:
     if not is_named(domain) and not (domain and Path(domain).expanduser().exists()):
         raise UserError(
             f"{key}: '{domain}' is neither a known domain nor a path that exists. {suggestion(domain, DOMAINS)}"
         )
+    return domain
 
 
 def method_names(table: str) -> list[str]:
     """The keys of a table in methods/table.py, which imports nothing until a method is asked for."""
     from runpy import run_path
 
-    return list(run_path(str(CORE / "methods" / "table.py"))[table])
+    return list(run_path(str(METHOD_TABLE))[table])
 
 
 def check_attack(name: str) -> str:

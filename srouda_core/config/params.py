@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
@@ -14,7 +15,7 @@ from ruamel.yaml.error import YAMLError
 from ..errors import UserError, suggestion
 from ..files import CORE
 from .names import check_domain, is_named
-from .schema import KINDS, Effort, Generalisation, Grid, Kind, Row, Settings, Workload
+from .schema import KINDS, Effort, Generalisation, Grid, Kind, Settings, Task, Workload
 
 Tree = dict[str, Any]
 
@@ -56,7 +57,8 @@ def shipped_path() -> Path:
 
 @cache
 def shipped() -> Tree:
-    return read_params(shipped_path())
+    recipes = {file.stem: read_params(file) for file in sorted((CORE / "config/recipes").glob("*.yaml"))}
+    return merge({"recipes": recipes}, read_params(shipped_path()))
 
 
 def _mapping(value: Any, key: str) -> Tree:
@@ -76,18 +78,26 @@ def merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> Tree:
     return merged
 
 
-def nested(dotted: str, value: Any) -> Tree:
-    first, _, rest = dotted.partition(".")
-    return {first: nested(rest, value) if rest else value}
-
-
-def parse_overrides(assignments: Iterable[str]) -> Tree:
-    overrides: Tree = {}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
+def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    parts = [assignment.partition("=") for assignment in assignments]
+    for key, equals, _ in parts:
         if not equals:
-            raise UserError(f"--set {assignment}: write KEY=VALUE, such as self_train.steps=500.")
-        overrides = merge(overrides, nested(key.strip(), parse_yaml(text, f"--set {assignment}")))
+            raise UserError(f"--set {key}: write KEY=VALUE, such as self_train.steps=500.")
+    return {key.strip(): text for key, _, text in parts}
+
+
+def overrides_of(options: Mapping[str, Any], assigned: Mapping[str, Any]) -> Tree:
+    """From dotted keys. Options that were not given are None; assigned text is read as YAML."""
+    given = {key: value for key, value in options.items() if value is not None}
+    given |= {
+        key: parse_yaml(value, f"--set {key}") if isinstance(value, str) else value for key, value in assigned.items()
+    }
+    overrides: Tree = {}
+    for key, value in given.items():
+        layer: Any = fspath(value) if isinstance(value, PathLike) else value
+        for part in reversed(key.split(".")):
+            layer = {part: layer}
+        overrides = merge(overrides, layer)
     return overrides
 
 
@@ -115,6 +125,16 @@ def _only_known(keys: Iterable[Any], known: Iterable[str], prefix: str = "") -> 
     for key in keys:
         if key not in known:
             raise UserError(f"{prefix}{key}: unknown key. {suggestion(str(key), known)}")
+
+
+class Cell(NamedTuple):
+    """One task, seed and row of the grid. A `run` has one, whose row changes no setting."""
+
+    task: Task
+    seed: int
+    row: str = ""
+    teacher: str | None = None
+    student: str | None = None
 
 
 @dataclass(frozen=True)
@@ -149,10 +169,9 @@ class Params:
             raise UserError(f"{key}: '{name}' is not under `{group}`. {suggestion(str(name), map(str, known))}")
         return _mapping(known[name], f"{group}.{name}")
 
-    def settings(
-        self, kind: Kind, teacher: str | None = None, student: str | None = None, workload: Workload | None = None
-    ) -> Settings:
+    def settings(self, kind: Kind, cell: Cell | None = None, workload: Workload | None = None) -> Settings:
         """The recipe, then the user's values, the row and the overrides."""
+        teacher, student = (cell.teacher, cell.student) if cell else (None, None)
         variants = {
             "pretrain": dict(self._layer("teachers", teacher, "teacher")) if teacher else {},
             "self_train": dict(self._layer("students", student, "student")) if student else {},
@@ -160,7 +179,7 @@ class Params:
         efforts = {
             stage: validate(Effort, {"effort": variant.pop("effort", 1)}).effort for stage, variant in variants.items()
         }
-        own = {key: self.tree[key] for key in SETTING_KEYS} | {"seed": 0}
+        own = {key: self.tree[key] for key in SETTING_KEYS} | {"seed": cell.seed if cell else 0}
         chosen = reduce(merge, [own, *variants.values(), self.overrides])
         recipes = self._layer("recipes", chosen["preset"], "preset")
         _only_known(recipes, ["all", *KINDS], f"recipes.{chosen['preset']}.")
@@ -176,9 +195,6 @@ class Params:
                 scaled[stage] = {"steps": round(training.steps * settings.effort * effort * fit)}
         return validate(Settings, merge(merge(recipe, chosen), scaled))
 
-    def row_settings(self, kind: Kind, row: Row) -> Settings:
-        return self.settings(kind, row.teacher, row.student)
-
     def grid(self) -> Grid:
         """The tasks, seeds and rows of the pipeline, with every row's settings checked."""
         grid = validate(Grid, self.tree["grid"], "grid.")
@@ -193,9 +209,9 @@ class Params:
                 if (domain := getattr(task, role)) is not None:
                     check_domain(domain, f"grid.tasks: {role} of {task.name}")
         for teacher in grid.teachers:
-            self.settings("digits", teacher)
+            self.settings("digits", Cell(grid.tasks[0], 0, teacher=teacher))
         for row in grid.rows:
-            self.row_settings("digits", row)
+            self.settings("digits", Cell(grid.tasks[0], 0, row.name, row.teacher, row.student))
             if row.teacher not in grid.teachers:
                 raise UserError(f"grid.rows: {row.name} needs the teacher '{row.teacher}'. Add it to grid.teachers.")
         return grid

@@ -9,6 +9,7 @@ from ..errors import UserError, suggestion
 from .names import check_attack, method_names, parse_eps
 
 Kind = Literal["digits", "thumbnails", "photos"]
+Shape = tuple[int, int, int]  # channels, height, width
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
@@ -123,7 +124,6 @@ class SelfTrain(Training):
     attack_steps: Positive
     random_start: bool
     eps_margin: Eps
-    widen_above: Share | None
     eps_warmup: Share
     dead_zone: Weight | None
     soft_labels: bool
@@ -169,17 +169,6 @@ class Settings(Effort):
     pretrain: Pretrain
     self_train: SelfTrain
     evaluate: Evaluate
-
-    @property
-    def evaluation_eps(self) -> float:
-        return self.eps if self.evaluate.eps is None else self.evaluate.eps
-
-    def for_teacher(self) -> dict[str, Any]:
-        """All that decides a teacher, and nothing else."""
-        return self.model_dump(include={"preset", "seed", "precision", "model", "pretrain"})
-
-    def for_student(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"evaluate", "effort"})
 
 
 Colours = Annotated[list[Annotated[Count, Field(le=9)]], Field(min_length=1)]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -16,23 +15,25 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from ..config.names import check_domain
-from ..config.schema import Kind
+from ..config.schema import Kind, Shape
 from ..errors import UserError
-from ..files import file_fingerprint
+from ..files import code_fingerprint, file_fingerprint, fingerprint, remove, replacing
 from ..progress import Progress
 from .folders import Listing, class_key, classes_of, list_images, some
-from .images import Pixels, Shape, decode, describe_failures, longer_side, read_each
+from .images import Pixels, decode, describe_failures, longer_side, read_each
 from .named import NAMED, OFFICE_SIZES, office_folder
+from .shards import write_shard
 
 Indices = NDArray[np.int64]
 
 UNLABELLED = -1
 SMALL_SIDE = 64
+SHARD_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
 class Decoded:
-    pixels: Pixels  # in memory or mapped from a scratch file, and for a named set at its own size
+    pixels: Pixels  # in memory or mapped from the cache, and for a named set at its own size
     shape: Shape
     labels: Indices  # UNLABELLED where an image has no class of the source's
     official_test: NDArray[np.bool_] | None
@@ -44,12 +45,23 @@ class Decoded:
 
     def images(self, indices: Indices) -> torch.Tensor:
         images = torch.from_numpy(np.ascontiguousarray(self.pixels[indices]))
-        channels, *size = self.shape
-        if list(images.shape[2:]) != size:
-            images = F.interpolate(images.float(), size, mode="bilinear", antialias=True).round_().byte()
-        if images.shape[1] > channels:  # Pillow's weights, as for files
-            images = (images * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1, keepdim=True).round_().byte()
-        return images.expand(-1, channels, -1, -1)
+        return images if images.shape[1:] == self.shape else fitted(images.float(), self.shape).round().byte()
+
+    def write(self, folder: Path, indices: Indices, labelled: bool) -> None:
+        per_shard = max(1, SHARD_BYTES // int(np.prod(self.shape)))
+        for number, start in enumerate(range(0, len(indices), per_shard)):
+            chosen = indices[start : start + per_shard]
+            images = torch.cat([self.images(chosen[part : part + 2048]) for part in range(0, len(chosen), 2048)])
+            labels = torch.from_numpy(self.labels[chosen]) if labelled else None
+            write_shard(folder / f"{number:06d}.safetensors", images, labels)
+
+
+def fitted(images: torch.Tensor, shape: Shape) -> torch.Tensor:
+    if images.shape[2:] != shape[1:]:
+        images = F.interpolate(images, shape[1:], mode="bilinear", antialias=True)
+    if images.shape[1] > shape[0]:  # Pillow's weights, as for files
+        images = (images * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1, keepdim=True)
+    return images.expand(-1, *shape)
 
 
 def content_hashes(pixels: Pixels) -> Indices:
@@ -93,7 +105,7 @@ class Domain:
         """Changes whenever a file does, without reading any."""
         stats = [path.stat() if path.exists() else None for path in self.listing.paths]
         stamps = [stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-        return [self.name, self.listing.paths, self.listing.names, stamps]
+        return [[path.absolute() for path in self.listing.paths], stamps]
 
     def kind(self) -> Kind:
         if self.named:
@@ -105,21 +117,25 @@ class Domain:
         results = read_each(lambda path: decode(path, shape), self.listing.paths)
         return [(path, result) for path, result in results if isinstance(result, Exception)]
 
-    def decode(self, classes: Sequence[str], shape: Shape, scratch: Path, later: Sequence[Domain] = ()) -> Decoded:
+    def decode(self, classes: Sequence[str], shape: Shape, cache: Path, later: Sequence[Domain] = ()) -> Decoded:
         """The broken files of the `later` domains are named along with this one's, so that one round mends all."""
         if self.named:
             return self._decode_named(classes, shape)
         paths, failures = self.listing.paths, []
-        with TemporaryFile(dir=scratch) as spool, self.progress.task(f"read {self.name}", len(paths)) as advance:
-            for path, result in read_each(lambda path: decode(path, shape), paths):
-                if isinstance(result, Exception):
-                    failures.append((path, result))
-                else:
-                    spool.write(result.tobytes())
-                advance(1)
-            _all_read(failures and failures + [failure for domain in later for failure in domain.failures(shape)])
-            spool.flush()
-            pixels = np.memmap(spool, np.uint8, "r", shape=(len(paths), *shape))
+        folder = cache / "domains" / fingerprint(Path(self.name).absolute(), shape)
+        file = folder / f"{fingerprint(self.state(), code_fingerprint('data.images'))}.pixels"
+        if not file.exists():
+            remove(folder)  # of the domain's earlier files
+            with replacing(file) as draft, draft.open("wb") as spool:
+                check_space(folder, len(paths) * int(np.prod(shape)))
+                results = read_each(lambda path: decode(path, shape), paths)
+                for path, result in self.progress.each(f"read {self.name}", results, len(paths)):
+                    if isinstance(result, Exception):
+                        failures.append((path, result))
+                    else:
+                        spool.write(result.tobytes())
+                _all_read(failures and failures + [failure for domain in later for failure in domain.failures(shape)])
+        pixels = np.memmap(file, np.uint8, "r", shape=(len(paths), *shape))
         labels = self._labels(self.listing.names, classes)
         return Decoded(pixels, shape, labels, None if self.is_users else self._office_test(), paths)
 

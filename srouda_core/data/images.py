@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ..config.schema import Shape
+
 Pixels = NDArray[np.uint8]
-Shape = tuple[int, int, int]
 
 MAX_PIXELS = 250_000_000
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit would refuse a 200-megapixel phone photo
@@ -41,12 +42,16 @@ def longer_side(path: Path) -> int:
 
 
 def decode(path: Path, shape: Shape) -> Pixels:
-    channels, height, width = shape
+    _, height, width = shape
     with _open(path) as image:
         image.draft(None, (3 * width // 2, 3 * height // 2))  # JPEG can skip detail that the resize would drop
         ImageOps.exif_transpose(image, in_place=True)
-        resized = _as_rgb(image).resize((width, height), Image.Resampling.BILINEAR)
-    return np.asarray(resized.convert("L"))[None] if channels == 1 else np.asarray(resized).transpose(2, 0, 1)
+        return pixels_of(image, shape)
+
+
+def pixels_of(image: Image.Image, shape: Shape) -> Pixels:
+    resized = _as_rgb(image).resize(shape[:0:-1], Image.Resampling.BILINEAR)
+    return np.asarray(resized.convert("L"))[None] if shape[0] == 1 else np.asarray(resized).transpose(2, 0, 1)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -60,13 +65,13 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def read_each[Result](
-    read: Callable[[Path], Result], paths: Iterable[Path]
-) -> Iterator[tuple[Path, Result | Exception]]:
+def read_each[Item, Result](
+    read: Callable[[Item], Result], paths: Iterable[Item]
+) -> Iterator[tuple[Item, Result | Exception]]:
     """Reads on all cores, in order and a bounded number at a time. A file that fails gives its error."""
 
-    def attempt(group: Iterable[Path]) -> list[tuple[Path, Result | Exception]]:
-        results: list[tuple[Path, Result | Exception]] = []
+    def attempt(group: Iterable[Item]) -> list[tuple[Item, Result | Exception]]:
+        results: list[tuple[Item, Result | Exception]] = []
         for path in group:
             try:
                 results.append((path, read(path)))
@@ -79,7 +84,7 @@ def read_each[Result](
         yield from chain.from_iterable(pool.map(attempt, batched(paths, 8, strict=False), buffersize=4 * workers))
 
 
-def describe_failures(failures: Iterable[tuple[Path, Exception]]) -> str:
+def describe_failures(failures: Iterable[tuple[object, Exception]]) -> str:
     def reason(error: Exception) -> str:
         return "empty, or not an image" if isinstance(error, UnidentifiedImageError) else str(error)
 

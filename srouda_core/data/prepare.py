@@ -11,12 +11,11 @@ import torch
 
 from ..config.schema import KINDS, Data, Kind, Task
 from ..errors import UserError
-from ..files import replacing, write_json
+from ..files import replacing
 from ..progress import Progress
-from ..tensor_files import FORMAT, write_tensors
 from . import splits
 from .domains import UNLABELLED, Decoded, Domain, Indices, check_space
-from .shards import write_split
+from .prepared import HashesRecord, TaskRecord
 
 TO_LABEL = 200
 
@@ -27,6 +26,7 @@ class Preparation:
 
     task: Task
     data_settings: Callable[[Kind], Data]
+    cache: Path  # where each domain is decoded to, once for all tasks
     progress: Progress
 
     def __post_init__(self) -> None:
@@ -43,8 +43,8 @@ class Preparation:
                 raise UserError(f"{self.source.name} and {target.name} share no class. Choose domains that do.")
 
     def state(self) -> Any:
-        """Changes whenever the result would."""
-        return [[domain.state() for domain in (self.source, *self.targets)], self.kind, self.data_settings(self.kind)]
+        """Changes whenever an image or a label does."""
+        return [[domain.name, domain.listing.names, domain.state()] for domain in (self.source, *self.targets)]
 
     @cached_property
     def kind(self) -> Kind:
@@ -75,17 +75,16 @@ class Preparation:
             for name, (domain, indices, with_labels) in chosen.items():
                 if not len(indices):
                     raise UserError(f"No image is left for {name} once the test images are set apart. Add images.")
-                write_split(draft / name, domain, indices, with_labels)
+                domain.write(draft / name, indices, with_labels)
             self._write_record(draft, source, settings, chosen)
             if not labelled and target.paths:
                 self._write_sample(draft / "to-label", [target.paths[index] for index in test[:TO_LABEL]])
 
-    def _decode(self, size: int, scratch: Path) -> list[Decoded]:
+    def _decode(self, size: int, folder: Path) -> list[Decoded]:
         domains = [self.source, *self.targets]
-        # Files are decoded to a scratch file first, then copied to the shards in content order.
-        check_space(scratch, 2 * sum(len(domain.listing.paths) for domain in domains) * 3 * size * size)
+        check_space(folder, sum(len(domain.listing.paths) for domain in domains) * 3 * size * size)
         decoded = [
-            domain.decode(self.classes, (3, size, size), scratch, domains[index + 1 :])
+            domain.decode(self.classes, (3, size, size), self.cache, domains[index + 1 :])
             for index, domain in enumerate(domains)
         ]
         if self.kind == "digits" and all(_is_grey(domain.pixels) for domain in decoded[:2]):
@@ -93,21 +92,19 @@ class Preparation:
         return decoded
 
     def _write_record(self, folder: Path, source: Decoded, settings: Data, chosen: dict[str, Any]) -> None:
-        """What training may know. It says nothing about the target's labels."""
-        record = {
-            "format": FORMAT,
-            "source": self.task.source,
-            "target": self.task.target,
-            "kind": self.kind,
-            "protocol": settings.protocol,
-            "classes": self.classes,
-            "input_shape": source.shape,
-        }
-        write_json(folder / "task.json", record)
+        task = TaskRecord(
+            source=self.task.source,
+            target=self.task.target,
+            kind=self.kind,
+            protocol=settings.protocol,
+            classes=self.classes,
+            input_shape=source.shape,
+        )
+        task.write_json(folder / "task.json")
         roles = zip((self.source, self.targets[0]), (chosen["source_train"], chosen["target_train"]), strict=True)
         seen = [decoded.hashes[indices] for domain, (decoded, indices, _) in roles if domain.named is None]
         hashes = np.unique(np.concatenate([np.empty(0, np.int64), *seen]))
-        write_tensors(folder / "seen.safetensors", "hashes", {"seen": torch.from_numpy(hashes)})
+        HashesRecord().write(folder / "seen.safetensors", {"seen": torch.from_numpy(hashes)})
 
     @staticmethod
     def _write_sample(folder: Path, paths: list[Path]) -> None:

@@ -5,23 +5,33 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..config.schema import Kind, Workload
-from ..errors import UserError
-from ..files import fingerprint, read_json
+from ..config.schema import Kind, Shape, Workload
+from ..files import fingerprint
 from ..hardware import pick_device
-from ..tensor_files import read_tensors
-from .images import Shape
+from ..records import Record
 from .shards import ImageSet
+
+
+class TaskRecord(Record):
+    """What training may know. It says nothing about the target's labels."""
+
+    source: str
+    target: str
+    kind: Kind
+    protocol: str
+    classes: list[str]
+    input_shape: Shape
+
+
+class HashesRecord(Record):
+    KIND = "hashes"
 
 
 @dataclass(frozen=True)
 class TrainingData:
     """All that training is handed: the target's images come without labels, and no test split is opened."""
 
-    source_name: str
-    target_name: str
     kind: Kind
-    protocol: str
     classes: list[str]
     input_shape: Shape
     source: ImageSet
@@ -30,20 +40,9 @@ class TrainingData:
 
     @classmethod
     def open(cls, folder: Path) -> TrainingData:
-        if not (folder / "task.json").is_file():
-            raise UserError(f"{folder} holds no prepared task. Run `prepare` first, or `dvc repro`.")
-        task = read_json(folder / "task.json")
-        return cls(
-            task["source"],
-            task["target"],
-            task["kind"],
-            task["protocol"],
-            task["classes"],
-            tuple(task["input_shape"]),
-            ImageSet.open(folder / "source_train"),
-            ImageSet.open(folder / "target_train"),
-            read_tensors(folder / "seen.safetensors", "hashes")[0]["seen"],
-        )
+        task, (_, hashes) = TaskRecord.read_json(folder / "task.json"), HashesRecord.read(folder / "seen.safetensors")
+        source, target = (ImageSet.open(folder / f"{domain}_train") for domain in ("source", "target"))
+        return cls(task.kind, task.classes, task.input_shape, source, target, hashes["seen"])
 
     @property
     def workload(self) -> Workload:

@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import UserError
 from ..files import fingerprint
-from ..tensor_files import read_tensors, write_tensors
-from .domains import Decoded, Indices
+from ..records import Record
 
-SHARD_BYTES = 1 << 26
 # Up to this size a split is joined into one tensor, on the device; a larger one stays mapped from its files.
 RESIDENT_BYTES = {"cpu": 1 << 27, "cuda": 1 << 32}
+
+
+class ShardRecord(Record):
+    KIND = "shard"
+    digest: str  # of the images
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -54,11 +56,11 @@ class ImageSet:
 
     @classmethod
     def open(cls, folder: Path) -> ImageSet:
-        files = [read_tensors(path, "shard") for path in sorted(folder.glob("[0-9]*.safetensors"))]
+        files = [ShardRecord.read(path) for path in sorted(folder.glob("[0-9]*.safetensors"))]
         if not files:
             raise UserError(f"{folder} holds no prepared images. Run `prepare` first.")
-        labels = torch.cat([tensors["labels"] for tensors, _ in files]) if "labels" in files[0][0] else None
-        return cls([tensors["images"] for tensors, _ in files], labels, [record["digest"] for _, record in files])
+        labels = torch.cat([tensors["labels"] for _, tensors in files]) if "labels" in files[0][1] else None
+        return cls([tensors["images"] for _, tensors in files], labels, [record.digest for record, _ in files])
 
     @classmethod
     def of(cls, images: Tensor, labels: Tensor | None = None, domains: Tensor | None = None) -> ImageSet:
@@ -93,10 +95,5 @@ def _digest(tensor: Tensor) -> str:
     return hashlib.sha256(tensor.contiguous().numpy().data).hexdigest()[:16]
 
 
-def write_split(folder: Path, domain: Decoded, indices: Indices, labelled: bool) -> None:
-    per_shard = max(1, SHARD_BYTES // int(np.prod(domain.shape)))
-    for number, start in enumerate(range(0, len(indices), per_shard)):
-        chosen = indices[start : start + per_shard]
-        images = torch.cat([domain.images(chosen[part : part + 2048]) for part in range(0, len(chosen), 2048)])
-        tensors = {"images": images} | ({"labels": torch.from_numpy(domain.labels[chosen])} if labelled else {})
-        write_tensors(folder / f"{number:06d}.safetensors", "shard", tensors, digest=_digest(images))
+def write_shard(path: Path, images: Tensor, labels: Tensor | None) -> None:
+    ShardRecord(digest=_digest(images)).write(path, {"images": images} | ({} if labels is None else {"labels": labels}))

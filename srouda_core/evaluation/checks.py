@@ -1,13 +1,15 @@
-"""Checks that a robustness figure is real: against masked gradients, and against collapse."""
+"""Checks that a robustness figure is real: against gradient masking, and against collapse."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..attacks.ascent import cross_entropy, input_gradient
 from ..attacks.ensemble import square
+from ..attacks.threat import Threat
 from ..hardware import full_precision
+from .records import Check
 from .trial import Trial
 
 SQUARE_QUERIES = 100
@@ -20,27 +22,27 @@ ONE_CLASS_SHARE = 0.98
 
 
 class Checks(NamedTuple):
-    verdicts: dict[str, dict[str, Any]]
-    standing: Tensor  # which of the sample stood against every attack that the checks ran at ε
+    verdicts: dict[str, Check]
+    robust: Tensor  # which of the sample is robust to every attack that the checks ran at ε
 
 
-def _verdict(passed: object, claim: str, detail: str, meaning: str) -> dict[str, Any]:
-    return {"passed": bool(passed), "claim": claim, "detail": detail if passed else f"{detail} {meaning}"}
+def _verdict(passed: object, claim: str, detail: str, meaning: str) -> Check:
+    return Check(passed=bool(passed), claim=claim, detail=detail if passed else f"{detail} {meaning}")
 
 
-def _without_gradients(trial: Trial, eps: float, among: Tensor) -> Tensor:
-    standing = among.clone()
-    for rows in trial.chunks(among.nonzero().flatten(), None) if eps else ():
+def _without_gradients(trial: Trial, threat: Threat, among: Tensor) -> Tensor:
+    robust = among.clone()
+    for rows in trial.chunks(among.nonzero().flatten()) if threat.eps else ():
         images, labels = trial.pixels(rows), trial.labels[rows]
-        found = square(trial.attacker.frozen(images), images, labels.to(trial.device), eps, SQUARE_QUERIES)
-        standing[rows] = trial.judge(rows, found, eps) == labels
-    return standing
+        found = square(trial.attacker.frozen(images), images, labels.to(trial.device), threat, SQUARE_QUERIES)
+        robust[rows] = trial.judge(rows, found, threat) == labels
+    return robust
 
 
 def _zero_gradient_share(trial: Trial, rows: Tensor) -> float:
     """Of plain cross-entropy, as other tools attack with it; our own loss does not saturate."""
     zeros = 0
-    for chunk in trial.chunks(rows, None):
+    for chunk in trial.chunks(rows):
         with full_precision(trial.device):
             labels = trial.labels[chunk].to(trial.device)
             gradient, _ = input_gradient(trial.model, cross_entropy, trial.pixels(chunk), labels)
@@ -48,7 +50,7 @@ def _zero_gradient_share(trial: Trial, rows: Tensor) -> float:
     return zeros / len(rows)
 
 
-def _coverage(trial: Trial) -> dict[str, Any]:
+def _coverage(trial: Trial) -> Check:
     counts = trial.predictions.bincount()
     used, top = int((counts > 0).sum()), float(counts.max() / counts.sum())
     if trial.labelled:
@@ -66,17 +68,17 @@ def _coverage(trial: Trial) -> dict[str, Any]:
     return _verdict(passed, "Predictions cover the classes", detail, meaning)
 
 
-def run_checks(trial: Trial, eps: float, sample: int) -> Checks:
+def run_checks(trial: Trial, threat: Threat, sample: int) -> Checks:
     rows = trial.rows[:sample]
     correct, slack = trial.correct[rows], max(SLACK_IMAGES, SLACK_SHARE * len(rows))
-    stood = {name: trial.standing(name, eps, correct) for name in ("fgsm", "pgd10", "pgd40")}
-    stood["square"] = _without_gradients(trial, eps, correct)
-    count = {name: int(standing.sum()) for name, standing in stood.items()}
-    left = int(trial.standing("pgd40", HUGE_EPS, correct).sum())
+    survivors = {name: trial.robust(name, threat, correct) for name in ("fgsm", "pgd10", "pgd40")}
+    survivors["square"] = _without_gradients(trial, threat, correct)
+    count = {name: int(robust.sum()) for name, robust in survivors.items()}
+    left = int(trial.robust("pgd40", threat.at(HUGE_EPS), correct).sum())
     zeros = _zero_gradient_share(trial, rows)
 
-    def no_weaker(strong: str, weak: str, claim: str) -> dict[str, Any]:
-        detail = f"Of {len(rows)} images, {count[strong]} stand against {strong} and {count[weak]} against {weak}."
+    def no_weaker(strong: str, weak: str, claim: str) -> Check:
+        detail = f"Of {len(rows)} images, {count[strong]} are robust to {strong} and {count[weak]} to {weak}."
         return _verdict(count[strong] <= count[weak] + slack, claim, detail, masked)
 
     masked = "Gradients mislead the attack, so the robust figures are too high."
@@ -87,7 +89,7 @@ def run_checks(trial: Trial, eps: float, sample: int) -> Checks:
         "huge_eps": _verdict(
             left <= slack,
             "A huge ε leaves nothing",
-            f"Of {len(rows)} images, {left} stand at ε = {HUGE_EPS:g}.",
+            f"Of {len(rows)} images, {left} are robust at ε = {HUGE_EPS:g}.",
             masked,
         ),
         "gradients": _verdict(
@@ -98,4 +100,4 @@ def run_checks(trial: Trial, eps: float, sample: int) -> Checks:
         ),
         "class_coverage": _coverage(trial),
     }
-    return Checks(verdicts, torch.stack(list(stood.values())).all(0))
+    return Checks(verdicts, torch.stack(list(survivors.values())).all(0))

@@ -1,23 +1,25 @@
 """The evaluate stage: metrics.json, and all that the report shows in evidence.safetensors."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..attacks.threat import Threat
 from ..config.schema import Settings
 from ..data.folders import some
+from ..data.prepared import TaskRecord
 from ..data.shards import ImageSet
-from ..files import read_json, replacing, write_json
+from ..files import replacing
 from ..hardware import describe, pick_device, seeded
-from ..models.checkpoint import load_model
+from ..models.checkpoint import ModelRecord, read_checkpoint
 from ..models.classifier import Classifier
 from ..progress import Progress
-from ..tensor_files import write_tensors
+from ..training.records import History
 from .curves import training_curves
-from .robustness import EXAMPLES, Example, accuracy_over_eps, measure_robustness
+from .records import Agreement, Evidence, Metrics, Protocol, RunMetrics, Teacher
+from .robustness import EXAMPLES, Example, accuracy_of, accuracy_over_eps, measure_robustness
 from .statistics import measured, wilson
 from .trial import Trial, seeded_sample
 
@@ -34,10 +36,16 @@ def trial_of(model: Classifier, images: ImageSet, limit: int | None, settings: S
     return Trial(model.to(device), images, indices, device, settings.precision, settings.evaluate.step, progress)
 
 
-def evaluate_model(model: Classifier, images: ImageSet, settings: Settings, progress: Progress) -> dict[str, Any]:
+def _threat(settings: Settings, trained_at: float | None) -> Threat:
+    return Threat(next(eps for eps in (settings.evaluate.eps, trained_at, settings.eps) if eps is not None))
+
+
+def evaluate_model(
+    model: Classifier, images: ImageSet, settings: Settings, trained_at: float | None, progress: Progress
+) -> Metrics:
     trial = trial_of(model, images, settings.evaluate.limit, settings, progress)
     with seeded(SAMPLE_SEED, trial.device):
-        return measure_robustness(trial, settings.evaluate, settings.evaluation_eps).metrics
+        return measure_robustness(trial, settings.evaluate, _threat(settings, trained_at)).metrics
 
 
 def _thumbnails(images: Tensor) -> Tensor:
@@ -58,18 +66,18 @@ def _gallery(name: str, trial: Trial, examples: list[Example]) -> dict[str, Tens
     }
 
 
-def _features(model: Classifier, trial: Trial, eps: float, sample: int) -> dict[str, Tensor]:
+def _features(model: Classifier, trial: Trial, threat: Threat, sample: int) -> dict[str, Tensor]:
     """Of clean images and their fully attacked twins (the paper's Figure 3)."""
     clean, adversarial = [], []
-    for rows in trial.chunks(trial.rows[:sample], None):
-        attacked = trial.attacked("pgd10", rows, eps, stop_early=False)
+    for rows in trial.chunks(trial.rows[:sample]):
+        attacked = trial.attacked("pgd10", rows, threat, stop_early=False)
         with torch.no_grad():
             clean.append(model.outputs(trial.pixels(rows)).features)
             adversarial.append(model.outputs(attacked).features)
     return {"features.clean": torch.cat(clean), "features.adversarial": torch.cat(adversarial)}
 
 
-def _warnings(trial: Trial, teacher: Trial, classes: list[str], histories: dict[str, Any]) -> list[str]:
+def _warnings(trial: Trial, teacher: Trial, classes: list[str], history: History) -> list[str]:
     warnings, shared = [], len(teacher.rows)
     agreement = float((trial.predictions[:shared] == teacher.predictions).float().mean())
     behind = float(teacher.correct.float().mean() - trial.correct[:shared].float().mean())
@@ -81,7 +89,7 @@ def _warnings(trial: Trial, teacher: Trial, classes: list[str], histories: dict[
     counts = zip(classes, right.tolist(), sizes.tolist(), strict=False)
     if missed := [name for name, hits, size in counts if size and wilson(hits, size)[1] < 0.5]:
         warnings.append(f"Most clean images are classified wrongly in these classes: {some(missed)}.")
-    if (share := histories["teacher"]["unfamiliar"]) > UNFAMILIAR:
+    if (share := history.unfamiliar or 0) > UNFAMILIAR:
         warnings.append(
             f"{share:.0%} of the target images look like no source class, and each is still given one. "
             "Check that the target shows the source's classes."
@@ -89,64 +97,63 @@ def _warnings(trial: Trial, teacher: Trial, classes: list[str], histories: dict[
     return warnings
 
 
+def _protocol(task: TaskRecord, teacher: ModelRecord, student: ModelRecord, tested_on: str) -> Protocol:
+    """From the checkpoints, whatever the settings are by now."""
+    pretrain, self_train = teacher.settings["pretrain"], student.settings["self_train"]
+    return Protocol(
+        **task.model_dump(include={"source", "target", "protocol"}),
+        tested_on=tested_on,
+        preset=student.settings["preset"],
+        method=self_train["method"],
+        pretraining=pretrain["method"] if pretrain["steps"] else "none",
+        teacher_backbone=teacher.architecture.backbone,
+        backbone=student.architecture.backbone,
+        resolution=student.architecture.resolution,
+        weights=Path(student.settings["model"]["weights"]).name,
+        robust_weights=self_train["robust_weights"] and Path(self_train["robust_weights"]).name,
+        training_eps=student.settings["eps"],
+        seed=student.settings["seed"],
+    )
+
+
 def gather_evidence(
     data: Path, teacher_folder: Path, student_folder: Path, settings: Settings, folder: Path, progress: Progress
-) -> None:
-    model, teacher = (
-        load_model(student_folder / "model.safetensors"),
-        load_model(teacher_folder / "teacher.safetensors"),
+) -> RunMetrics:
+    model, record, _ = read_checkpoint(student_folder / "model.safetensors")
+    teacher, teachers_record, _ = read_checkpoint(teacher_folder / "teacher.safetensors")
+    chosen, threat, sample = settings.evaluate, _threat(settings, record.eps), settings.evaluate.sample
+    images, folders = (
+        ImageSet.open(data / f"{chosen.domain}_test"),
+        {"teacher": teacher_folder, "student": student_folder},
     )
-    chosen, eps, task = settings.evaluate, settings.evaluation_eps, read_json(data / "task.json")
-    images, sample = ImageSet.open(data / f"{chosen.domain}_test"), chosen.sample
-    histories = {
-        "teacher": read_json(teacher_folder / "history.json"),
-        "student": read_json(student_folder / "history.json"),
-    }
+    histories = {name: History.read_json(home / "history.json") for name, home in folders.items()}
     trial = trial_of(model, images, chosen.limit, settings, progress)
     side_limit = min(len(trial.rows), SIDE_SAMPLES * sample)
     teachers = trial_of(teacher, images, side_limit, settings, progress)
     on_source = trial_of(model, ImageSet.open(data / "source_test"), SIDE_SAMPLES * sample, settings, progress)
 
     with seeded(SAMPLE_SEED, trial.device):
-        robustness = measure_robustness(trial, chosen, eps)
+        robustness = measure_robustness(trial, chosen, threat)
         with progress.task("figures", 4) as advance:
             over_eps = {}
             for name, each in (("student", trial), ("teacher", teachers)):
-                over_eps[name] = accuracy_over_eps(each, eps, sample)
+                over_eps[name] = accuracy_over_eps(each, threat, sample)
                 advance(1)
-            curves = training_curves(trial, teacher, student_folder / "snapshots", eps, sample)
+            curves = training_curves(trial, teacher, student_folder / "snapshots", threat, sample)
             advance(1)
-            features = _features(model, trial, eps, sample)
+            features = _features(model, trial, threat, sample)
             advance(1)
 
-    agreement = measured(trial.predictions[:side_limit] == teachers.predictions, "share")
-    metrics = robustness.metrics | {
-        "teacher": {
-            "n": side_limit,
-            "clean": measured(teachers.correct) if trial.labelled else None,
-            "agreement": agreement,
-        },
-        "source_held_out": {"n": len(on_source.rows), **measured(on_source.correct)},
-        "feature_distance": float((features["features.clean"] - features["features.adversarial"]).norm(dim=1).mean()),
-        "warnings": _warnings(trial, teachers, model.classes, histories),
-        "setup": {
-            "source": task["source"],
-            "target": task["target"],
-            "tested_on": chosen.domain,
-            "protocol": task["protocol"],
-            "checkpoint": "last",
-            "preset": settings.preset,
-            "method": settings.self_train.method,
-            "pretraining": settings.pretrain.method if settings.pretrain.steps else "none",
-            "teacher_backbone": teacher.architecture.backbone,
-            "backbone": model.architecture.backbone,
-            "resolution": model.architecture.resolution,
-            "weights": Path(settings.model.weights).name,
-            "robust_weights": settings.self_train.robust_weights and Path(settings.self_train.robust_weights).name,
-            "training_eps": settings.eps,
-            "seed": settings.seed,
-        },
-    }
+    share, ci95 = measured(trial.predictions[:side_limit] == teachers.predictions)
+    teachers_accuracy = accuracy_of(teachers.correct) if trial.labelled else None
+    metrics = RunMetrics(
+        **dict(robustness.metrics),
+        teacher=Teacher(n=side_limit, clean=teachers_accuracy, agreement=Agreement(share=share, ci95=ci95)),
+        source_held_out=accuracy_of(on_source.correct, n=len(on_source.rows)),
+        feature_distance=float((features["features.clean"] - features["features.adversarial"]).norm(dim=1).mean()),
+        warnings=_warnings(trial, teachers, model.classes, histories["teacher"]),
+        setup=_protocol(TaskRecord.read_json(data / "task.json"), teachers_record, record, chosen.domain),
+    )
     unsure = trial.confidence.argsort(stable=True)[: 2 * EXAMPLES]
     tensors = {
         "labels": trial.labels.clone(),
@@ -156,9 +163,12 @@ def gather_evidence(
         "unsure.labels": trial.predictions[unsure],
         "unsure.confidence": trial.confidence[unsure],
     }
-    tensors |= features | _gallery("held", trial, robustness.held) | _gallery("fell", trial, robustness.fell)
-    record: dict[str, Any] = {"classes": model.classes, "over_eps": over_eps, "curves": curves, "histories": histories}
-    record |= {"sample": min(sample, len(trial.rows)), "hardware": describe(trial.device)}
+    tensors |= features | _gallery("held", trial, robustness.robust) | _gallery("fell", trial, robustness.broken)
+    shown, hardware = min(sample, len(trial.rows)), describe(trial.device)
+    evidence = Evidence(
+        classes=model.classes, over_eps=over_eps, curves=curves, histories=histories, sample=shown, hardware=hardware
+    )
     with replacing(folder) as draft:
-        write_json(draft / "metrics.json", metrics)
-        write_tensors(draft / "evidence.safetensors", "evidence", tensors, **record)
+        metrics.write_json(draft / "metrics.json")
+        evidence.write(draft / "evidence.safetensors", tensors)
+    return metrics

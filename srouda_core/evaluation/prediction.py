@@ -1,29 +1,87 @@
-"""Labels for image files, streamed."""
+"""Labels for images, streamed."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from itertools import batched
+from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import torch
+from PIL import Image, ImageOps
+from torch import Tensor
 
-from ..data.images import decode, read_each
+from ..config.schema import Shape
+from ..data.domains import fitted
+from ..data.folders import find_images
+from ..data.images import decode, describe_failures, pixels_of, read_each
+from ..errors import UserError
 from ..hardware import chunk_size, full_precision, pick_device
+from ..models.checkpoint import load_model
 from ..models.classifier import Classifier
 from ..models.frozen import Frozen
+from ..progress import LOGGED, Progress
+
+type Picture = str | PathLike[str] | Image.Image | Tensor
 
 
-def predict(model: Classifier, paths: Sequence[Path]) -> Iterator[tuple[Path, tuple[str, float] | Exception]]:
-    """For each file its class and the confidence in it, in fp32, or the reason why it cannot be read."""
-    device = pick_device()
-    probe = torch.linspace(0, 1, 2, device=device).view(2, 1, 1, 1).expand(2, *model.input_shape)
-    frozen = Frozen(model.to(device), torch.float32, probe)
-    decoded = read_each(lambda path: decode(path, model.input_shape), paths)
-    while group := list(islice(decoded, 2 * chunk_size(probe))):
-        yield from ((path, error) for path, error in group if isinstance(error, Exception))
-        if good := [(path, pixels) for path, pixels in group if not isinstance(pixels, Exception)]:
-            images = torch.from_numpy(np.stack([pixels for _, pixels in good])).to(device) / 255
+class Prediction(NamedTuple):
+    path: Path | None  # None for an image that came from memory
+    label: str
+    confidence: float
+    nearest: str  # the best class
+
+
+def each_image(images: Picture | Iterable[Picture], progress: Progress) -> Iterator[Path | Image.Image | Tensor]:
+    if isinstance(images, str | PathLike):
+        if not (path := Path(images).expanduser()).exists():
+            raise UserError(f"{path} does not exist. Name image files or folders.")
+        yield from find_images(path, progress) if path.is_dir() else [path]
+    elif isinstance(images, Image.Image) or (isinstance(images, Tensor) and images.dim() < 4):
+        yield images
+    elif isinstance(images, Iterable) and not hasattr(images, "__array_interface__"):
+        for image in images:
+            yield from each_image(image, progress)
+    else:
+        raise UserError(f"images must be paths, PIL images or tensors, not {type(images).__name__}.")
+
+
+def _pixels(image: Path | Image.Image | Tensor, shape: Shape) -> Tensor:
+    if not isinstance(image, Tensor):
+        read = decode(image, shape) if isinstance(image, Path) else pixels_of(ImageOps.exif_transpose(image), shape)
+        return torch.tensor(read) / 255
+    pixels = image.detach().cpu() / (255 if image.dtype == torch.uint8 else 1)
+    if pixels.dim() != 3 or len(pixels) not in (1, 3) or not 0 <= pixels.min() <= pixels.max() <= 1:
+        raise UserError("a tensor must be C×H×W or N×C×H×W with 1 or 3 channels, and uint8 or floats in [0, 1]")
+    return fitted(pixels[None].float(), shape)[0]
+
+
+def predict(
+    model: Classifier | str | PathLike[str], images: Picture | Iterable[Picture], *, progress: Progress = LOGGED
+) -> Iterator[Prediction]:
+    """A row for each image, in order and in fp32. `images` are files, folders, PIL images or tensors.
+
+    Images that cannot be read are passed over, and named in a UserError after the last row.
+    """
+    device, failures = pick_device(), []
+    own = (deepcopy(model) if isinstance(model, torch.nn.Module) else load_model(model)).to(device).eval()
+    probe = torch.linspace(0, 1, 2, device=device).view(2, 1, 1, 1).expand(2, *own.input_shape)
+    frozen = Frozen(own, torch.float32, probe)
+    decoded = read_each(lambda image: _pixels(image, own.input_shape), each_image(images, progress))
+    for group in batched(enumerate(decoded), 2 * chunk_size(probe), strict=False):
+        good = []
+        for number, (image, pixels) in group:
+            path = image if isinstance(image, Path) else None
+            if isinstance(pixels, Exception):
+                failures.append((path or f"image {number}", pixels))
+            else:
+                good.append((path, pixels))
+        if good:
             with torch.no_grad(), full_precision(device):
-                confidences, labels = frozen(images).softmax(1).max(1)
+                confidences, labels = frozen(torch.stack([pixels for _, pixels in good]).to(device)).softmax(1).max(1)
             for (path, _), label, confidence in zip(good, labels.tolist(), confidences.tolist(), strict=True):
-                yield path, (model.classes[label], confidence)
+                yield Prediction(path, own.classes[label], confidence, own.classes[label])
+    if failures:
+        raise UserError(
+            f"{len(failures):,} image(s) could not be read, and have no label:\n{describe_failures(failures)}"
+        )

@@ -2,7 +2,6 @@
 
 from math import sqrt
 from statistics import NormalDist
-from typing import Any
 
 from torch import Tensor
 
@@ -17,8 +16,8 @@ def wilson(successes: float, trials: int) -> list[float]:
     return [max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))]
 
 
-def measured(outcomes: Tensor, name: str = "accuracy") -> dict[str, Any]:
-    return {name: int(outcomes.sum()) / len(outcomes), "ci95": wilson(int(outcomes.sum()), len(outcomes))}
+def measured(outcomes: Tensor) -> tuple[float, list[float]]:
+    return int(outcomes.sum()) / len(outcomes), wilson(int(outcomes.sum()), len(outcomes))
 
 
 def paired_p_value(first: Tensor, second: Tensor) -> float:

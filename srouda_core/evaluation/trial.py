@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..attacks.named import Attacker
+from ..attacks.threat import Threat
 from ..attacks.verdict import exact_logits, verdict
 from ..data.shards import ImageSet
 from ..hardware import chunk_size
-from ..progress import SILENT, Progress
+from ..progress import LOGGED, Progress
 
 CHUNKS_AT_ONCE = 2
 
@@ -31,26 +32,26 @@ class Trial:
         device: torch.device,
         precision: str = "auto",
         step: float = 0.25,
-        progress: Progress = SILENT,
+        progress: Progress = LOGGED,
     ) -> None:
         self.model, self.images, self.indices, self.device = model, images, indices, device
-        self.attacker, self.step, self.progress = Attacker(model, precision), step, progress
+        self.attacker, self.progress = Attacker(model, precision, step), progress
         self.labelled = images.labels is not None
         self.rows = torch.arange(len(indices))
 
     def pixels(self, rows: Tensor) -> Tensor:
         return self.images.batch(self.indices[rows], self.device).images
 
-    def chunks(self, rows: Tensor, name: str | None) -> Iterator[Tensor]:
+    def chunks(self, rows: Tensor, name: str | None = None) -> Iterator[Tensor]:
         size = CHUNKS_AT_ONCE * chunk_size(self.pixels(self.rows[:1]))
-        with (self.progress if name else SILENT).task(name or "", len(rows)) as advance:
+        with (self.progress if name else LOGGED).task(name or "", len(rows)) as advance:
             for chunk in rows.split(size) if len(rows) else ():
                 yield chunk
                 advance(len(chunk))
 
     @cached_property
     def _answers(self) -> tuple[Tensor, Tensor]:
-        best = [exact_logits(self.model, self.pixels(rows)).softmax(1).max(1) for rows in self.chunks(self.rows, None)]
+        best = [exact_logits(self.model, self.pixels(rows)).softmax(1).max(1) for rows in self.chunks(self.rows)]
         return torch.cat([part.values for part in best]).cpu(), torch.cat([part.indices for part in best]).cpu()
 
     @property
@@ -69,16 +70,16 @@ class Trial:
     def correct(self) -> Tensor:
         return self.predictions == self.labels
 
-    def attacked(self, name: str, rows: Tensor, eps: float, restarts: int = 1, stop_early: bool = True) -> Tensor:
+    def attacked(self, name: str, rows: Tensor, threat: Threat, restarts: int = 1, stop_early: bool = True) -> Tensor:
         labels = self.labels[rows].to(self.device)
-        return self.attacker(name, self.pixels(rows), labels, eps, self.step, restarts, stop_early)
+        return self.attacker(name, self.pixels(rows), labels, threat, restarts, stop_early)
 
-    def judge(self, rows: Tensor, adversarial: Tensor, eps: float) -> Tensor:
-        return verdict(self.model, self.pixels(rows), adversarial, eps).cpu()
+    def judge(self, rows: Tensor, adversarial: Tensor, threat: Threat) -> Tensor:
+        return verdict(self.model, self.pixels(rows), adversarial, threat).cpu()
 
-    def standing(self, name: str, eps: float, among: Tensor) -> Tensor:
+    def robust(self, name: str, threat: Threat, among: Tensor) -> Tensor:
         """Which of the images that `among` marks are right both clean and under the attack."""
-        standing = among & self.correct[: len(among)]
-        for rows in self.chunks(standing.nonzero().flatten(), None):
-            standing[rows] = self.judge(rows, self.attacked(name, rows, eps), eps) == self.labels[rows]
-        return standing
+        robust = among & self.correct[: len(among)]
+        for rows in self.chunks(robust.nonzero().flatten()):
+            robust[rows] = self.judge(rows, self.attacked(name, rows, threat), threat) == self.labels[rows]
+        return robust

@@ -6,9 +6,9 @@ from torch.nn import functional as F
 
 from ..models.classifier import Outputs, evaluating
 from .base import Batches, Losses, Setup, Step, Stream
-from .erm import ERM
 from .losses import confident_cross_entropy
 from .neighbours import Propagation
+from .teachers.erm import ERM
 from .views import FeatureViews
 
 # The teacher's own labels count only once the source has taught it something.

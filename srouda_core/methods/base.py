@@ -31,6 +31,7 @@ class Trainable(NamedTuple):
 
 class Step(Protocol):
     index: int
+    steps: int
     progress: Tensor  # one number on the device, from 0 at the first step towards 1
 
     def descend(self, optimiser: str, losses: Losses) -> None:
@@ -69,5 +70,5 @@ class Method(nn.Module):
 
 
 def method_class(entry: str) -> Any:
-    file, name = entry.split(":")
-    return getattr(import_module(f".{file}", __package__), name)
+    module, name = entry.split(":")
+    return getattr(import_module(f".{module}", __package__), name)

@@ -1,23 +1,23 @@
-"""Every method, as `name: "file:Class"`. Strings, so that settings can be checked without importing torch."""
+"""Every method, as `name: "module:Class"`. Strings, so that settings can be checked without importing torch."""
 
 TEACHERS = {
-    "mdd": "mdd:MDD",
-    "dan": "dan:DAN",
-    "dann": "dann:DANN",
-    "jan": "jan:JAN",
-    "cdan": "cdan:CDAN",
-    "erm": "erm:ERM",
+    "mdd": "teachers.mdd:MDD",
+    "dan": "teachers.dan:DAN",
+    "dann": "teachers.dann:DANN",
+    "jan": "teachers.jan:JAN",
+    "cdan": "teachers.cdan:CDAN",
+    "erm": "teachers.erm:ERM",
 }
 
 STUDENTS = {
-    "srouda": "srouda:SRoUDA",
+    "srouda": "students.srouda:SRoUDA",
     "uda": None,  # the teacher as it is
-    "source-at": "source_at:SourceAT",
-    "at-uda": "at_uda:ATUDA",
-    "uda-at": "uda_at:UDAAT",
-    "rfa": "rfa:RFA",
-    "dial": "dial:DIAL",
-    "artuda": "artuda:ARTUDA",
-    "dart": "dart:DART",
-    "tarot": "tarot:TAROT",
+    "source-at": "students.source_at:SourceAT",
+    "at-uda": "students.at_uda:ATUDA",
+    "uda-at": "students.uda_at:UDAAT",
+    "rfa": "students.rfa:RFA",
+    "dial": "students.dial:DIAL",
+    "artuda": "students.artuda:ARTUDA",
+    "dart": "students.dart:DART",
+    "tarot": "students.tarot:TAROT",
 }

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ..config.names import OWN_BACKBONES
 from ..errors import UserError, suggestion
-from .layout import use_layout
 
 # The bare names mean the ImageNet weights that the field's tables use; timm's defaults are newer ones.
 ALIASES = {
@@ -32,13 +31,6 @@ class Backbone:
     width: int
 
 
-class MeanOverPositions(nn.Module):
-    """Global average pooling whose gradient is a broadcast; that of `mean` is a copy in a slow layout."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return maps.sum((2, 3)) / (maps.shape[2] * maps.shape[3])
-
-
 def _block(inputs: int, outputs: int, kernel: int, stride: int, padding: int, dropout: float = 0) -> list[nn.Module]:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False)
     return [convolution, nn.BatchNorm2d(outputs), *([nn.Dropout2d(dropout)] if dropout else []), nn.ReLU(inplace=True)]
@@ -51,7 +43,7 @@ def _own(name: str, channels: int, side: int) -> tuple[list[nn.Module], int]:
     if name == "convnet":
         stages = [(channels, 32, 4, 2), (32, 64, 3, 2), (64, 64, 3, 1), (64, 128, 3, 2), (128, 128, 3, 1)]
         layers = [layer for stage in stages for layer in _block(*stage, padding=1)]
-        return [*layers, MeanOverPositions()], 128
+        return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 128
     if name == "dtn":
         layers = [*_block(channels, 64, 5, 2, 2, 0.1), *_block(64, 128, 5, 2, 2, 0.3), *_block(128, 256, 5, 2, 2, 0.5)]
         linear = nn.Linear(256 * ((side + 7) // 8) ** 2, 512)
@@ -83,7 +75,6 @@ def build_backbone(name: str, channels: int, side: int, weights: str = "none") -
     if name in OWN_BACKBONES:
         layers, width = _own(name, channels, side)
         module = nn.Sequential(*layers)
-        use_layout(module)
         if from_file:
             load_weights(module, Path(weights))
         return Backbone(module, (0.5,) * channels, (0.5,) * channels, width)
@@ -102,9 +93,6 @@ def build_backbone(name: str, channels: int, side: int, weights: str = "none") -
             f"model.safetensors from huggingface.co/timm/{full_name} elsewhere, and name it with --weights "
             "(the student's) or --teacher-weights."
         ) from None
-    if isinstance(model, timm.models.ResNet):  # other families may assume the usual strides
-        use_layout(model)
-        model.add_module("global_pool", MeanOverPositions())
     if from_file:
         load_weights(model, Path(weights))
     width = getattr(model, "head_hidden_size", model.num_features)

@@ -93,7 +93,6 @@ class Classifier(nn.Module):
         if remainder:
             self.pool = nn.AdaptiveAvgPool2d(architecture.resolution)
         self.network = Network(architecture, weights)
-        self.to(memory_format=torch.channels_last)
 
     def set_dead_zone(self, width: float) -> None:
         self.architecture, self.network.dead_zone = replace(self.architecture, dead_zone=width), width

@@ -14,7 +14,6 @@ from .classifier import Classifier
 def export_onnx(model: Classifier, path: Path, resize_rule: str) -> None:
     """One file, from float32 N×C×H×W in [0, 1] to logits, with a free N."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    model.to(memory_format=torch.contiguous_format)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             model,

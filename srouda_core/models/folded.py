@@ -41,20 +41,13 @@ class Folded(nn.Module):
             inputs = inputs.to(self.precision)
             onednn = inputs.is_cpu and torch.backends.mkldnn.is_available()
             if isinstance(layer, nn.Linear):
-                packs = onednn and self.precision == torch.bfloat16 and not torch.is_grad_enabled()
-                outputs = self._packed_linear(inputs) if packs else F.linear(inputs, self.weight, self.bias)
+                outputs = F.linear(inputs, self.weight, self.bias)
             elif onednn and (layer.groups, layer.dilation) == (1, (1, 1)):
                 return _PackedConvolution.apply(inputs, self)  # type: ignore[no-any-return]
             else:
                 geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
                 outputs = F.conv2d(channels_last(inputs), self.weight, self.bias, *geometry)
         return outputs.relu_() if self.relu else outputs
-
-    def _packed_linear(self, inputs: Tensor) -> Tensor:
-        if "linear" not in self.packed:
-            self.packed["linear"] = torch.ops.mkldnn._reorder_linear_weight(self.weight, inputs.shape[:-1].numel())
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.packed["linear"], self.bias, "none", [], "")
-        return outputs
 
 
 class _PackedConvolution(torch.autograd.Function):
@@ -94,12 +87,8 @@ class _PackedConvolution(torch.autograd.Function):
             into = {"grad_input": gradient} if gradient.data_ptr() != given.data_ptr() else {}
             gradient = torch.ops.aten.threshold_backward(gradient, lay_out(context.saved_tensors[0]), 0, **into)
         stride, kernel = folded.layer.stride, folded.layer.kernel_size
-        if (
-            not context.inner
-            and folded.layer.in_channels <= FEW_CHANNELS
-            and stride[0] == stride[1] > 1
-            and kernel[0] == kernel[1]
-        ):
+        square = stride[0] == stride[1] > 1 and kernel[0] == kernel[1]
+        if square and not context.inner and folded.layer.in_channels <= FEW_CHANNELS:
             return _stem_gradient(folded, gradient, context.size), None
         key = ("backward", context.inner, len(gradient) > 2)
         if key not in folded.packed:

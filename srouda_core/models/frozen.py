@@ -13,17 +13,11 @@ from .classifier import computing_in, evaluating
 from .folded import Folded
 
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Identity)
-CONVOLUTIONS, NORMS = (nn.Conv2d, layout.Conv2d), (nn.BatchNorm2d, layout.BatchNorm2d)
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the outputs' spread
 
 
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return type(module) in CONVOLUTIONS + NORMS or super().is_leaf_module(module, name)
-
-
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
-    """On a CPU, two matrix products take half the time of the fused kernel at the lengths that images have."""
+    """On a CPU, two matrix products are faster than the fused kernel at the lengths that images have."""
     if not queries.is_cpu or any(isinstance(option, Tensor) or option for option in options.values()):
         return F.scaled_dot_product_attention(queries, keys, values, **options)
     weights: Tensor = (queries * queries.shape[-1] ** -0.5) @ keys.mT
@@ -31,9 +25,8 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) ->
 
 
 def _fold(model: nn.Module, precision: torch.dtype) -> fx.GraphModule:
-    root = nn.Sequential(model)  # tracing writes constants to the root, so give it its own
-    graph = _Tracer().trace(root)
-    traced = fx.GraphModule(root, graph)
+    traced = fx.symbolic_trace(nn.Sequential(model))  # tracing writes constants to the root, so give it its own
+    graph = traced.graph
 
     def module_of(node: fx.Node) -> Any:
         return traced.get_submodule(str(node.target)) if node.op == "call_module" else None
@@ -48,15 +41,14 @@ def _fold(model: nn.Module, precision: torch.dtype) -> fx.GraphModule:
             return None
         (user,) = node.users
         module = module_of(user)
-        if (user.target if module is None else type(module)) not in kinds or not getattr(
-            module, "track_running_stats", True
-        ):
+        kind = user.target if module is None else type(module)
+        if kind not in kinds or not getattr(module, "track_running_stats", True):
             return None
         bypass(user)
         return module or user.target
 
     def is_foldable(module: Any) -> bool:
-        return type(module) is nn.Linear or (type(module) in CONVOLUTIONS and layout.is_plain(module))
+        return type(module) is nn.Linear or (type(module) is nn.Conv2d and layout.is_plain(module))
 
     for node in [node for node in graph.nodes if type(module_of(node)) in DROPOUTS]:
         bypass(node)
@@ -65,7 +57,7 @@ def _fold(model: nn.Module, precision: torch.dtype) -> fx.GraphModule:
     layers = [node for node in graph.nodes if is_foldable(module_of(node))]
     for number, node in enumerate(layers):
         layer = module_of(node)
-        norm = absorb(node, nn.BatchNorm1d) if type(layer) is nn.Linear else absorb(node, *NORMS)
+        norm = absorb(node, nn.BatchNorm1d if type(layer) is nn.Linear else nn.BatchNorm2d)
         relu = absorb(node, nn.ReLU, F.relu, torch.relu, "relu") is not None
         node.target = f"folded{number}"
         # Logits keep fp32: in bf16, close classes would tie.

@@ -5,11 +5,15 @@ innermost of three spatial axes they run along the batch, and skip the padding t
 keep their N×C×H×W shape; only their strides differ.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .classifier import Network
 
 WIDEST_MAP = 8
 SMALLEST_BATCH = 16
@@ -38,8 +42,6 @@ def is_plain(layer: nn.Conv2d) -> bool:
 
 
 class Conv2d(nn.Conv2d):
-    """Uses the layout in training. In eval mode it is an ordinary convolution, for exporters and other tools."""
-
     def forward(self, maps: Tensor) -> Tensor:
         if not (self.training and is_plain(self) and suits_batch_inner(self, maps)):
             return super().forward(maps)
@@ -73,7 +75,17 @@ class BatchNorm2d(nn.BatchNorm2d):
         return _BackToMaps.apply(super().forward(maps.permute(2, 1, 3, 0)))  # type: ignore[no-any-return]
 
 
-def use_layout(module: nn.Module) -> None:
-    for layer in module.modules():
-        if type(layer) in (nn.Conv2d, nn.BatchNorm2d):
-            layer.__class__ = Conv2d if isinstance(layer, nn.Conv2d) else BatchNorm2d
+@contextmanager
+def fast_layout(model: nn.Module) -> Iterator[None]:
+    """For training. Other backbones than these may assume the usual strides. The stock layers return afterwards."""
+    backbones = [module.backbone for module in model.modules() if isinstance(module, Network)]
+    suited = [backbone for backbone in backbones if type(backbone).__name__ in ("Sequential", "ResNet")]
+    fast: dict[type, type] = {nn.Conv2d: Conv2d, nn.BatchNorm2d: BatchNorm2d}
+    stock = {layer: type(layer) for backbone in suited for layer in backbone.modules() if type(layer) in fast}
+    for layer, kind in stock.items():
+        layer.__class__ = fast[kind]
+    try:
+        yield
+    finally:
+        for layer, kind in stock.items():
+            layer.__class__ = kind

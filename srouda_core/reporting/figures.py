@@ -35,32 +35,34 @@ def _styled() -> Iterator[None]:
 
 def _over_eps(axes: Any, evaluation: Evaluation) -> None:
     for name, colour in (("student", BLUE), ("teacher", GREY)):
-        budgets, shares = zip(*evaluation.record["over_eps"][name], strict=True)
+        budgets, shares = zip(*evaluation.record.over_eps[name], strict=True)
         axes.plot(
             [255 * eps for eps in budgets], [100 * share for share in shares], "o-", color=colour, label=name, ms=3
         )
-    axes.axvline(255 * evaluation.metrics["eps"], color=RED, lw=0.8, ls=":", label="evaluation ε")
-    measure = "Accuracy" if evaluation.metrics["clean"] is not None else "Unchanged answers"
+    axes.axvline(255 * evaluation.metrics.eps, color=RED, lw=0.8, ls=":", label="evaluation ε")
+    measure = "Accuracy" if evaluation.metrics.clean is not None else "Unchanged answers"
     axes.set(title=f"{measure} over ε, under PGD-10", xlabel="ε × 255", ylabel="%", ylim=(-2, 102))
     axes.legend()
 
 
 def _over_training(axes: Any, evaluation: Evaluation) -> None:
-    points = evaluation.record["curves"]
+    points = evaluation.record.curves
     lines = (
         ("clean", "student, clean", BLUE),
         ("robust", "student, PGD-10", RED),
         ("pseudo_labels", "teacher's labels", GREY),
     )
     for key, label, colour in lines:
-        axes.plot([p["step"] for p in points], [100 * p[key] for p in points], "o-", color=colour, label=label, ms=3)
+        axes.plot(
+            [p.step for p in points], [100 * getattr(p, key) for p in points], "o-", color=colour, label=label, ms=3
+        )
     axes.set(title="Accuracy during self-training", xlabel="step", ylabel="%")
     axes.legend()
 
 
 def _losses(stage: str, title: str) -> Callable[[Any, Evaluation], None]:
     def draw(axes: Any, evaluation: Evaluation) -> None:
-        for name, points in evaluation.record["histories"][stage]["losses"].items():
+        for name, points in evaluation.record.histories[stage].losses.items():
             axes.plot(*zip(*points, strict=True), label=name, lw=1.2)
         axes.set(title=title, xlabel="step", ylabel="loss")
         axes.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3)
@@ -76,7 +78,7 @@ def _feature_map(axes: Any, evaluation: Evaluation) -> None:
     points = embedding.fit_transform(torch.cat([clean, adversarial]).numpy())
     axes.scatter(*points[: len(clean)].T, s=16, color=BLUE, label="clean", lw=0)
     axes.scatter(*points[len(clean) :].T, s=6, color=RED, label="adversarial", lw=0)
-    distance = evaluation.metrics["feature_distance"]
+    distance = evaluation.metrics.feature_distance
     axes.set(title=f"Features by t-SNE; the attack moves them by {distance:.2f} (L2)", xticks=[], yticks=[])
     axes.legend()
 
@@ -85,7 +87,7 @@ def _confusion(axes: Any, evaluation: Evaluation) -> None:
     labels, predictions, classes = (
         evaluation.tensors["labels"],
         evaluation.tensors["predictions"],
-        evaluation.record["classes"],
+        evaluation.record.classes,
     )
     wrong = labels != predictions
     mistakes = torch.cat([labels[wrong], predictions[wrong]]).bincount(minlength=len(classes))
@@ -131,14 +133,14 @@ def time_figure(rows: Sequence[Result]) -> str:
 
 def figures_of(evaluation: Evaluation) -> dict[str, str]:
     """By file name, without the ending."""
-    histories = evaluation.record["histories"]
+    histories = evaluation.record.histories
     plots = {
         "accuracy-over-eps": (_over_eps, True),
-        "accuracy-over-training": (_over_training, evaluation.record["curves"]),
-        "pretraining-losses": (_losses("teacher", "Pre-training of the teacher"), histories["teacher"]["losses"]),
-        "self-training-losses": (_losses("student", "Self-training of the student"), histories["student"]["losses"]),
+        "accuracy-over-training": (_over_training, evaluation.record.curves),
+        "pretraining-losses": (_losses("teacher", "Pre-training of the teacher"), histories["teacher"].losses),
+        "self-training-losses": (_losses("student", "Self-training of the student"), histories["student"].losses),
         "features": (_feature_map, len(evaluation.tensors["features.clean"]) > 2),
-        "confusion": (_confusion, evaluation.metrics["clean"] is not None),
+        "confusion": (_confusion, evaluation.metrics.clean is not None),
     }
     return {
         name: _svg(draw, evaluation, 5 if name == "confusion" else 3.3)

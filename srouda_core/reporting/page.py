@@ -37,11 +37,12 @@ def _picture(pixels: Tensor) -> str:
 
 
 def _gallery(evaluation: Evaluation, name: str) -> list[dict[str, Any]]:
-    tensors, classes = evaluation.tensors, evaluation.record["classes"]
-    shown = {"clean": _picture, "adversarial": _picture, "labels": classes.__getitem__, "answers": classes.__getitem__}
+    tensors, classes = evaluation.tensors, evaluation.record.classes
+    shown: dict[str, Any] = {"clean": _picture, "adversarial": _picture, "confidence": float}
+    shown |= dict.fromkeys(("labels", "answers"), classes.__getitem__)
     columns = {
         part: [show(value) for value in tensors[f"{name}.{part}"]]
-        for part, show in (shown | {"confidence": float}).items()
+        for part, show in shown.items()
         if f"{name}.{part}" in tensors
     }
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
@@ -49,7 +50,7 @@ def _gallery(evaluation: Evaluation, name: str) -> list[dict[str, Any]]:
 
 def _classes(evaluation: Evaluation) -> list[dict[str, Any]]:
     """The weakest first or, without labels, the most often predicted."""
-    tensors, classes = evaluation.tensors, evaluation.record["classes"]
+    tensors, classes = evaluation.tensors, evaluation.record.classes
     labels = tensors["labels"]
     groups = (labels, labels[labels == tensors["predictions"]], labels[tensors["worst_case"]])
     counts = zip(classes, *(group.bincount(minlength=len(classes)).tolist() for group in groups), strict=True)
@@ -64,7 +65,7 @@ def _classes(evaluation: Evaluation) -> list[dict[str, Any]]:
         for name, n, clean, worst in counts
         if n
     ]
-    labelled = evaluation.metrics["clean"] is not None
+    labelled = evaluation.metrics.clean is not None
     return sorted(rows, key=lambda row: row["worst"].mean if labelled else -row["n"])[:CLASS_ROWS]
 
 
@@ -83,7 +84,7 @@ def verdict_of(result: Result) -> tuple[str, str]:
         return "bad", f"The model is not robust: always giving the commonest class would score {guessing:.0%}."
     if result.warnings:
         return "unsure", "The checks passed, with a warning."
-    return "good", f"The run went well: all {len(result.metrics['checks'])} checks against false robustness passed."
+    return "good", f"The run went well: all {len(result.metrics.checks)} checks against false robustness passed."
 
 
 def write_report(results: Sequence[Result], path: Path, figure_folder: Path) -> None:
@@ -103,7 +104,7 @@ def write_report(results: Sequence[Result], path: Path, figure_folder: Path) -> 
                 "result": result,
                 "figures": {name: _drawing(svg) for name, svg in figures.items()},
                 "classes": _classes(evaluation),
-                "notes": [note for history in evaluation.record["histories"].values() for note in history["notes"]],
+                "notes": [note for history in evaluation.record.histories.values() for note in history.notes],
             }
             | {name: _gallery(evaluation, name) if pictured else [] for name in ("held", "fell", "unsure")}
         )

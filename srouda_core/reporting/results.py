@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, stdev
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..evaluation.records import Evidence, RunMetrics
 from ..evaluation.statistics import paired_p_value, wilson
-from ..files import read_json
-from ..tensor_files import read_tensors
 
 SIGNIFICANCE = 0.05
 
@@ -35,27 +33,13 @@ class Figure:
 
 @dataclass(frozen=True)
 class Evaluation:
-    metrics: dict[str, Any]
+    metrics: RunMetrics
+    record: Evidence
     tensors: dict[str, Tensor]
-    record: dict[str, Any]
 
     @classmethod
     def open(cls, folder: Path) -> Evaluation:
-        return cls(read_json(folder / "metrics.json"), *read_tensors(folder / "evidence.safetensors", "evidence"))
-
-
-def shares(metrics: dict[str, Any]) -> dict[str, float]:
-    """Accuracies or, without labels, the shares of unchanged answers."""
-    labelled = metrics["clean"] is not None
-    figures = metrics["attacks"] | {"worst case": metrics["worst_case"]}
-    attacked = {name: figure["accuracy" if labelled else "unchanged"] for name, figure in figures.items()}
-    return ({"clean": metrics["clean"]} if labelled else {}) | attacked
-
-
-def failed_checks(metrics: dict[str, Any]) -> list[str]:
-    return [
-        f"{check['claim']}: failed. {check['detail']}" for check in metrics["checks"].values() if not check["passed"]
-    ]
+        return cls(RunMetrics.read_json(folder / "metrics.json"), *Evidence.read(folder / "evidence.safetensors"))
 
 
 @dataclass(frozen=True)
@@ -65,37 +49,34 @@ class Result:
     seeds: list[Evaluation]
 
     @property
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> RunMetrics:
         """Of the first seed."""
         return self.seeds[0].metrics
 
     @property
     def labelled(self) -> bool:
-        return self.metrics["clean"] is not None
+        return self.metrics.clean is not None
 
     @property
     def figures(self) -> dict[str, Figure]:
-        each = [shares(seed.metrics) for seed in self.seeds]
-        return {name: Figure.of([seed[name] for seed in each], self.metrics["n"]) for name in each[0]}
+        each = [seed.metrics.shares for seed in self.seeds]
+        return {name: Figure.of([seed[name] for seed in each], self.metrics.n) for name in each[0]}
 
     @property
     def seconds(self) -> float:
-        return float(mean(sum(part["seconds"] for part in seed.record["histories"].values()) for seed in self.seeds))
+        return float(mean(sum(part.seconds for part in seed.record.histories.values()) for seed in self.seeds))
 
     @property
     def failures(self) -> list[str]:
-        return list(dict.fromkeys(text for seed in self.seeds for text in failed_checks(seed.metrics)))
+        return list(dict.fromkeys(text for seed in self.seeds for text in seed.metrics.failures))
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for seed in self.seeds for text in seed.metrics["warnings"]))
+        return list(dict.fromkeys(text for seed in self.seeds for text in seed.metrics.warnings))
 
     def against(self, other: Result) -> str:
         """The difference in the worst case, and whether it is noise."""
-        tested = [
-            [result.metrics[key] for key in ("n", "eps")] + [result.metrics["setup"]["tested_on"]]
-            for result in (self, other)
-        ]
+        tested = [(each.metrics.n, each.metrics.threat, each.metrics.setup.tested_on) for each in (self, other)]
         if self is other or not self.labelled or tested[0] != tested[1]:
             return ""
         ours, theirs = (

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..config.names import OWN_BACKBONES, show_eps
-from ..files import write_json, write_text
+from ..errors import UserError
+from ..evaluation.prediction import Prediction
+from ..files import replacing, write_json, write_text
 from .published import published
 from .results import Result, by_task, main_result
 
@@ -30,16 +32,16 @@ def spreadsheet_text(text: str) -> str:
 
 
 def _row_name(result: Result) -> str:
-    setup = result.metrics["setup"]
-    if setup["method"] in ("rfa", "tarot"):
-        return f"{result.row} (robust model: {setup['robust_weights'] or 'source-at'})"
+    setup = result.metrics.setup
+    if setup.method in ("rfa", "tarot"):
+        return f"{result.row} (robust model: {setup.robust_weights or 'source-at'})"
     return result.row
 
 
 def _published(result: Result) -> str:
-    setup = result.metrics["setup"]
-    comparable = abs(result.metrics["eps"] - PAPERS_EPS) < 1e-4 and setup["tested_on"] == "target"
-    pair = published(setup["source"], setup["target"], result.row) if comparable else None
+    setup = result.metrics.setup
+    comparable = abs(result.metrics.eps - PAPERS_EPS) < 1e-4 and setup.tested_on == "target"
+    pair = published(setup.source, setup.target, result.row) if comparable else None
     return f"{pair[0]:.2f} / {pair[1]:.2f}" if pair else ""
 
 
@@ -47,26 +49,24 @@ def _caption(results: Sequence[Result]) -> str:
     def listed(values: Iterable[Any]) -> str:
         return " or ".join(dict.fromkeys(map(str, values)))
 
-    setups = [result.metrics["setup"] for result in results]
+    setups, threats = [each.metrics.setup for each in results], [each.metrics.threat for each in results]
 
     def of(key: str) -> str:
-        return listed(setup[key] for setup in setups)
+        return listed(getattr(setup, key) for setup in setups)
 
-    starts = listed(
-        "no" if s["weights"] == "pretrained" and s["backbone"] in OWN_BACKBONES else s["weights"] for s in setups
-    )
+    starts = listed("no" if s.weights == "pretrained" and s.backbone in OWN_BACKBONES else s.weights for s in setups)
     what = (
         "Accuracy"
         if results[0].labelled
         else "The target has no labels, so this is not accuracy: answers unchanged by the attack,"
     )
-    counts = listed(format(result.metrics["n"], ",") for result in results)
-    left_out = max(result.metrics["left_out"] for result in results)
+    counts = listed(format(result.metrics.n, ",") for result in results)
+    left_out = max(result.metrics.left_out for result in results)
     return (
         f"{what} in % with its 95% interval, on {counts} {of('tested_on')} test images"
         f"{f' (a seeded sample that leaves out {left_out:,})' if left_out else ''}"
         f"{f'; mean ± standard deviation of {len(results[0].seeds)} seeds' if len(results[0].seeds) > 1 else ''}. "
-        f"L∞ attacks at ε = {listed(show_eps(result.metrics['eps']) for result in results)}. "
+        f"{threats[0].symbol} attacks at ε = {listed(show_eps(threat.eps) for threat in threats)}. "
         f"Protocol: {of('protocol')}, {of('checkpoint')} checkpoint. Preset: {of('preset')}. "
         f"Backbone: {of('backbone')} at {of('resolution')} px, with {starts.replace('none', 'no')} starting weights. "
         f"Teacher: {of('teacher_backbone')}, pre-trained by {of('pretraining')}."
@@ -76,13 +76,13 @@ def _caption(results: Sequence[Result]) -> str:
 def tables_of(results: Sequence[Result]) -> list[Table]:
     tables = []
     for rows in by_task(results):
-        reference, setup = main_result(rows), rows[0].metrics["setup"]
+        reference, setup = main_result(rows), rows[0].metrics.setup
         names = sorted(
             dict.fromkeys(name for row in rows for name in row.figures), key=lambda name: name == "worst case"
         )
         columns = {"row": [_row_name(row) for row in rows]}
-        if len({row.metrics["eps"] for row in rows}) > 1:
-            columns["ε"] = [show_eps(row.metrics["eps"]) for row in rows]
+        if len({row.metrics.eps for row in rows}) > 1:
+            columns["ε"] = [show_eps(row.metrics.eps) for row in rows]
         for name in names:
             title = name if reference.labelled else f"unchanged, {name}"
             columns[title] = [str(row.figures.get(name, "")) for row in rows]
@@ -92,7 +92,7 @@ def tables_of(results: Sequence[Result]) -> list[Table]:
         columns["checks"] = ["FAILED" if row.failures else "passed" for row in rows]
         kept = {title: cells for title, cells in columns.items() if any(cells)}
         cells = [list(row) for row in zip(*kept.values(), strict=True)]
-        tables.append(Table(f"{setup['source']} → {setup['target']}", _caption(rows), list(kept), cells))
+        tables.append(Table(f"{setup.source} → {setup.target}", _caption(rows), list(kept), cells))
     return tables
 
 
@@ -136,8 +136,8 @@ def as_csv(results: Sequence[Result]) -> str:
                 None if value is None else round(100 * value, 2) for value in (figure.mean, figure.spread, *figure.ci95)
             ]
             cells = [result.task, _row_name(result), name, "accuracy" if result.labelled else "unchanged", *numbers]
-            cells += [result.metrics["n"], len(result.seeds), result.metrics["eps"], paper.get(name)]
-            cells += [result.metrics["setup"][key] for key in setup_keys]
+            cells += [result.metrics.n, len(result.seeds), result.metrics.eps, paper.get(name)]
+            cells += [getattr(result.metrics.setup, key) for key in setup_keys]
             writer.writerow([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells])
     return text.getvalue()
 
@@ -153,3 +153,22 @@ def write_tables(results: Sequence[Result], folder: Path) -> None:
         means = {prefix + name.replace(" ", "_"): round(figure.mean, 4) for name, figure in result.figures.items()}
         summary.setdefault(result.task, {})[result.row] = means
     write_json(folder / "summary.json", summary)
+
+
+def write_labels(rows: Iterable[Prediction], path: Path) -> int:
+    """Writes `predict`'s CSV and counts its rows. If `rows` end in an error, those before it are kept, if any."""
+    count, failure = 0, None
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        writer = csv.writer(file)
+        writer.writerow(["path", "label", "confidence"])
+        try:
+            for row in rows:
+                writer.writerow([spreadsheet_text(str(row.path)), spreadsheet_text(row.label), f"{row.confidence:.4f}"])
+                count += 1
+        except UserError as error:
+            if not count:
+                raise
+            failure = UserError(f"{error}\nThe other {count:,} are labelled in {path}.")
+    if failure:
+        raise failure
+    return count

@@ -1,15 +1,17 @@
 """A rough forecast of training time, shown before it starts. No setting depends on it."""
 
+import logging
 from time import perf_counter
 
 import torch
 
 from ..config.schema import Settings
 from ..data.prepared import TrainingData
-from ..hardware import channels_last, chunk_size, pick_device, pick_precision, seeded
+from ..hardware import channels_last, chunk_size, describe, pick_device, pick_precision, seeded
 from ..models.classifier import computing_in
+from ..progress import Progress, clock
 from . import group
-from .stages import new_model
+from .trainer import new_model
 
 # In passes without gradients, as measured on a CPU.
 TRAINING_PASS, ATTACK_STEP = 4.0, 1.8
@@ -29,7 +31,7 @@ def _seconds_an_image(settings: Settings, data: TrainingData, for_teacher: bool)
     return min(timings) / len(images)
 
 
-def estimated_seconds(settings: Settings, data: TrainingData) -> float:
+def _estimated_seconds(settings: Settings, data: TrainingData) -> float:
     pretrain, self_train = settings.pretrain, settings.self_train
     frozen_passes = len(data.source) + 2 * len(data.target)
     teacher_passes = frozen_passes if pretrain.frozen else pretrain.steps * 3 * pretrain.batch * TRAINING_PASS
@@ -38,3 +40,16 @@ def estimated_seconds(settings: Settings, data: TrainingData) -> float:
     student_passes = student_images * (TRAINING_PASS + ATTACK_STEP * self_train.attack_steps)
     teacher, student = (_seconds_an_image(settings, data, for_teacher) for for_teacher in (True, False))
     return (teacher * teacher_passes + student * student_passes) / group.size()
+
+
+def announce(settings: Settings, data: TrainingData, progress: Progress) -> None:
+    pretrain = settings.pretrain
+    teacher = settings.model.backbone if pretrain.backbone == "same" else pretrain.backbone
+    plan = (
+        f"Data: {len(data.source):,} source and {len(data.target):,} target images to train on, "
+        f"{len(data.classes)} classes, taken as {data.kind} at {'×'.join(map(str, data.input_shape))}.\n"
+        f"Teacher: {'frozen ' if pretrain.frozen else ''}{teacher}, {pretrain.method}, {pretrain.steps:,} steps. "
+        f"Student: {settings.model.backbone}, {settings.self_train.method}, {settings.self_train.steps:,} steps.\n"
+        f"Training should take about {clock(_estimated_seconds(settings, data))} on {describe(pick_device())}."
+    )
+    progress.note(plan, logging.INFO)

@@ -11,24 +11,15 @@ from ..config.schema import Settings
 from ..data.augment import augment, mask_patches, weakened
 from ..data.prepared import TrainingData
 from ..data.shards import ImageSet, to_device
-from ..files import CORE, file_fingerprint, fingerprint
+from ..files import code_fingerprint, fingerprint
 from ..hardware import chunk_size, pick_precision, seeded
 from ..methods.views import FeatureViews, PixelViews, Views
 from ..models.classifier import Classifier, evaluating
 from ..models.frozen import Frozen
 from ..progress import Progress
-from ..tensor_files import read_tensors, write_tensors
 from . import group
+from .records import Features
 from .sampler import derived_seed
-
-FEATURE_CODE = (
-    "data/augment.py",
-    "models/backbones.py",
-    "models/classifier.py",
-    "models/folded.py",
-    "models/frozen.py",
-    "training/features.py",
-)
 
 
 def teacher_views(
@@ -43,7 +34,7 @@ def teacher_views(
     weights = hashlib.sha256()
     for tensor in network.backbone.state_dict().values():
         weights.update(tensor.cpu().flatten().numpy().tobytes())
-    code = [file_fingerprint(CORE / file) for file in FEATURE_CODE]
+    code = code_fingerprint("training.features")
     key = fingerprint(weights.hexdigest(), teacher.architecture.resolution, precision, device.type, code)
     probe = network.normalise(
         teacher.pool(torch.linspace(0, 1, 2, device=device).view(2, 1, 1, 1).expand(2, *data.input_shape))
@@ -67,9 +58,9 @@ def teacher_views(
                         pixels = view(teacher.pool(to_device(chunk, device) / 255))
                         parts.append(encoder(network.normalise(pixels)).bfloat16())
                         advance(len(chunk))
-                write_tensors(file, "features", {"features": torch.cat(parts)})
+                Features().write(file, {"features": torch.cat(parts)})
         group.wait_for_all()
-        return torch.cat([read_tensors(file, "features")[0]["features"] for file in files]).to(device)
+        return torch.cat([Features.read(file)[1]["features"] for file in files]).to(device)
 
     changes = weakened(pretrain.augment, pretrain.target_augment)
 

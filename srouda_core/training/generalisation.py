@@ -10,8 +10,8 @@ from ..config.schema import Generalisation
 from ..data.named import DIGITS, coloured_digits
 from ..data.shards import ImageSet
 from ..hardware import pick_device, seeded
-from ..methods.diva import LATENT
-from ..methods.generalisation import DomainGeneralisation
+from ..methods.generalisation.diva import LATENT
+from ..methods.generalisation.trainers import DomainGeneralisation
 from ..models.backbones import check_backbone
 from ..models.classifier import Architecture, Classifier
 from ..progress import Progress

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from ..hardware import pick_device
+from ..hardware import pick_device, pick_precision
 
 # The others wait while the first process prepares or evaluates.
 PATIENCE = timedelta(days=2)
@@ -59,3 +59,8 @@ def of_first(text: str) -> str:
     codes = torch.tensor(list(text.encode()), device=pick_device())
     distributed.broadcast(codes, 0)
     return bytes(codes.tolist()).decode()
+
+
+def hardware(precision: str) -> object:
+    """What of the machine decides the weights that training gives."""
+    return pick_device().type, pick_precision(pick_device(), precision), size()

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from ..models.classifier import Outputs
-from .alignment import Alignment
-from .base import Losses, Setup
-from .losses import DomainCritic, warm_up
+from ...models.classifier import Outputs
+from ..alignment import Alignment
+from ..base import Losses, Setup
+from ..losses import DomainCritic, warm_up
 
 
 class DANN(Alignment):

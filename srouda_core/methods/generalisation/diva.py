@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.shards import Batch
-from ..hardware import channels_last
-from ..models.classifier import Architecture, Head, Network, Outputs
-from .base import Losses
+from ...data.shards import Batch
+from ...hardware import channels_last
+from ...models.classifier import Architecture, Head, Network, Outputs
+from ..base import Losses
 
 LATENT = 64
 DECODER_WIDTH = 32

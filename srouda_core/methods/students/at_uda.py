@@ -2,9 +2,9 @@
 
 from torch.nn import functional as F
 
-from .base import Batches, Setup, Step
-from .mdd import Disparity
-from .student import Student
+from ..base import Batches, Setup, Step
+from ..student import Student
+from ..teachers.mdd import Disparity
 
 
 class ATUDA(Student):

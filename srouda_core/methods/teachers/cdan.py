@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..models.classifier import Outputs
-from .alignment import Alignment
-from .base import Losses, Setup
-from .losses import DomainCritic, warm_up
+from ...models.classifier import Outputs
+from ..alignment import Alignment
+from ..base import Losses, Setup
+from ..losses import DomainCritic, warm_up
 
 LARGEST_PRODUCT = 16_384
 RANDOM_WIDTH = 1024

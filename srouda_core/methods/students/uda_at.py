@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .base import Batches, Losses, Setup, Step, Stream
-from .losses import one_hot
-from .student import Student
-from .views import FeatureViews
+from ..base import Batches, Losses, Setup, Step, Stream
+from ..losses import one_hot
+from ..student import Student
+from ..views import FeatureViews
 
 
 class UDAAT(Student):
@@ -39,8 +39,8 @@ class UDAAT(Student):
         losses = {"adversarial": F.cross_entropy(outputs.logits, labels)}
         if self.projection is not None:
             features = torch.cat([self.views.target(target), *([self.views.source(borrowed)] if borrowed else [])])
-            likeness = F.cosine_similarity(self.projection(outputs.features), features - self.centre)
-            losses["distillation"] = self.settings.distil * (1 - likeness.mean())
+            similarity = F.cosine_similarity(self.projection(outputs.features), features - self.centre)
+            losses["distillation"] = self.settings.distil * (1 - similarity.mean())
         return adversarial[: len(target.indices)], losses
 
     def update(self, batches: Batches, step: Step) -> None:

@@ -2,8 +2,8 @@
 
 from torch.nn import functional as F
 
-from .base import Batches, Step
-from .student import Student
+from ..base import Batches, Step
+from ..student import Student
 
 
 class SourceAT(Student):

@@ -1,14 +1,12 @@
 """DART (2024): adversarial training on pseudo-labels, with adversarial target features aligned to the source's."""
 
-from typing import ClassVar
-
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..models.classifier import Outputs
-from .base import Batches, Setup, Step
-from .losses import DomainCritic, warm_up
-from .student import Student
+from ...models.classifier import Outputs
+from ..base import Batches, Setup, Step
+from ..losses import DomainCritic, warm_up
+from ..student import Student
 
 
 class AlignedSelfTraining(Student):
@@ -22,7 +20,7 @@ class AlignedSelfTraining(Student):
 
 
 class DART(AlignedSelfTraining):
-    defaults: ClassVar[dict[str, float]] = {"lambda": 1}
+    defaults = {"lambda": 1}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

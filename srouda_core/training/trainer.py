@@ -11,8 +11,8 @@ from typing import Any
 from ..config.schema import Settings
 from ..data.prepared import TrainingData
 from ..errors import UserError
-from ..files import code_fingerprint, file_fingerprint, fingerprint, locked, remove, replacing, write_json
-from ..hardware import describe, pick_device, pick_precision, seeded
+from ..files import fingerprint, locked, remove, replacing
+from ..hardware import describe, pick_device, seeded
 from ..methods.base import Method, Setup, method_class
 from ..methods.table import STUDENTS, TEACHERS
 from ..methods.views import PixelViews
@@ -20,14 +20,14 @@ from ..models.backbones import check_backbone, usable_resolution
 from ..models.checkpoint import read_checkpoint, save_model
 from ..models.classifier import Architecture, Classifier
 from ..progress import Progress
-from ..tensor_files import prefixed, write_tensors
+from ..records import prefixed
 from . import group
 from .familiarity import teachers_unfamiliar_share
 from .features import teacher_views
 from .loop import Loop
+from .records import History, Snapshot
 from .sampler import derived_seed
 
-TRAINING_CODE = ("attacks", "config", "data", "methods", "models", "training")
 WIDEST_DEAD_ZONE = 0.25  # at each end, so that half of the range is always left
 
 
@@ -68,44 +68,29 @@ def new_model(settings: Settings, data: TrainingData, for_teacher: bool, weights
 class Trainer:
     settings: Settings
     data: TrainingData
+    key: str  # of all that decides the result, so that only a matching run resumes
+    record: dict[str, Any]  # the settings to keep in the checkpoint
     cache: Path  # for resume state and features
     progress: Progress
 
-    def _key(self, decided_by: Any, files: list[Path]) -> str:
-        device = pick_device()
-        hardware = (device.type, pick_precision(device, self.settings.precision), group.size())
-        contents = [file_fingerprint(file) for file in files]
-        return fingerprint(decided_by, contents, self.data.fingerprint(), hardware, code_fingerprint(*TRAINING_CODE))
-
-    def teacher_key(self) -> str:
-        files = [path for key, path in weight_files(self.settings).items() if not key.startswith("self_train")]
-        return self._key(self.settings.for_teacher(), files)
-
-    def student_key(self, teacher_file: Path) -> str:
-        return self._key(self.settings.for_student(), [teacher_file, *weight_files(self.settings).values()])
-
     def pretrain(self, folder: Path) -> None:
-        """Writes teacher.safetensors and history.json."""
-
-        def train(work: Path) -> tuple[Classifier, dict[str, Any]]:
+        def train(work: Path) -> tuple[Classifier, History]:
+            settings = self.settings.pretrain
             teacher = new_model(self.settings, self.data, for_teacher=True)
             views = teacher_views(teacher, self.settings, self.data, self.cache, self.progress)
-            method = method_class(TEACHERS[self.settings.pretrain.method])(
-                Setup(self.settings, self.data, teacher, views)
-            )
-            history = self._loop("pretrain", method, self.settings.pretrain.steps, work).run()
-            return teacher, history | {"unfamiliar": teachers_unfamiliar_share(views, self.data)}
+            method = method_class(TEACHERS[settings.method])(Setup(self.settings, self.data, teacher, views))
+            history = self._loop("pretrain", method, settings.steps, work).run()
+            history.unfamiliar = teachers_unfamiliar_share(views, self.data)
+            return teacher, history
 
-        self._train_into(folder / "teacher.safetensors", self.teacher_key(), self.settings.for_teacher(), train)
+        self._train_into(folder / "teacher.safetensors", train)
 
     def self_train(self, teacher_file: Path, folder: Path) -> None:
-        """Writes model.safetensors, history.json and snapshots/."""
-
-        def train(work: Path) -> tuple[Classifier, dict[str, Any]]:
+        def train(work: Path) -> tuple[Classifier, History]:
             teacher = read_checkpoint(teacher_file).model.to(pick_device())
             entry, steps = STUDENTS[self.settings.self_train.method], self.settings.self_train.steps
             if entry is None:
-                return teacher, {"steps": 0, "seconds": 0.0, "losses": {}, "notes": []}
+                return teacher, History()
             method = self._student_method(method_class(entry), teacher, work)
             count = self.settings.self_train.snapshots
             due = {round(steps * number / count) for number in range(1, count + 1)}
@@ -114,13 +99,11 @@ class Trainer:
                 if done in due and not group.rank():
                     tensors = prefixed("student.", method.student.state_dict())
                     tensors |= prefixed("teacher.", method.views.net.state_dict())
-                    write_tensors(work / "snapshots" / f"{done:09d}.safetensors", "snapshot", tensors, step=done)
+                    Snapshot(step=done).write(work / "snapshots" / f"{done:09d}.safetensors", tensors)
 
             return method.student, self._loop("self-train", method, steps, work).run(snapshot)
 
-        self._train_into(
-            folder / "model.safetensors", self.student_key(teacher_file), self.settings.for_student(), train
-        )
+        self._train_into(folder / "model.safetensors", train)
 
     def _student_method(self, kind: Any, teacher: Classifier, work: Path) -> Any:
         settings, wanted = self.settings, self.settings.model
@@ -147,20 +130,23 @@ class Trainer:
         state = work / f"{name}.safetensors"
         return Loop(name, method, steps, self.settings.seed, self.settings.precision, state, self.progress)
 
-    def _train_into(
-        self, file: Path, key: str, record: dict[str, Any], train: Callable[[Path], tuple[Classifier, dict[str, Any]]]
-    ) -> None:
-        # Keyed by settings, data and code, so that only a matching run resumes from it.
-        work, device, started = self.cache / "resume" / fingerprint(key, file.resolve()), pick_device(), monotonic()
+    def _train_into(self, file: Path, train: Callable[[Path], tuple[Classifier, History]]) -> None:
+        work, device, started = (
+            self.cache / "resume" / fingerprint(self.key, file.resolve()),
+            pick_device(),
+            monotonic(),
+        )
         lock = work.with_suffix(f".{group.rank()}.lock")
         with locked(lock, file.parent), seeded(derived_seed(self.settings.seed, file.name), device):
             model, history = train(work)
             group.wait_for_all()
             if not group.rank():
-                history |= {"hardware": describe(device), "seconds": max(history["seconds"], monotonic() - started)}
+                history.hardware, history.seconds = describe(device), max(history.seconds, monotonic() - started)
                 with replacing(file.parent) as draft:
-                    save_model(draft / file.name, model, record, self.data.seen, record.get("eps"))
-                    write_json(draft / "history.json", history)
+                    save_model(
+                        draft / file.name, model, self.data.seen, settings=self.record, eps=self.record.get("eps")
+                    )
+                    history.write_json(draft / "history.json")
                     if (work / "snapshots").exists():
                         shutil.copytree(work / "snapshots", draft / "snapshots")
                 remove(work)

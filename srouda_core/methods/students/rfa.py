@@ -1,27 +1,26 @@
-"""Robust feature adaptation (Awais et al. 2021): MDD, with the likenesses between images that a robust model sees."""
+"""Robust feature adaptation (Awais et al. 2021): MDD, with the similarities between images that a robust model sees."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..models.backbones import stage_outputs
-from .base import Batches, Setup, Step
-from .mdd import Disparity
-from .student import Student
+from ...models.backbones import stage_outputs
+from ..base import Batches, Setup, Step
+from ..student import Student
+from ..teachers.mdd import Disparity
 
 
-def likeness(activations: Tensor) -> Tensor:
+def gram_matrix(activations: Tensor) -> Tensor:
     """The batch's Gram matrix, with rows of unit length."""
     flat = activations.float().flatten(1)
     return F.normalize(flat @ flat.T)
 
 
-def likeness_loss(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
-    return torch.stack([F.mse_loss(likeness(a), likeness(b)) for a, b in zip(ours, theirs, strict=True)]).sum()
+def gram_loss(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
+    return torch.stack([F.mse_loss(gram_matrix(a), gram_matrix(b)) for a, b in zip(ours, theirs, strict=True)]).sum()
 
 
 @contextmanager
@@ -35,7 +34,7 @@ def recording(backbone: nn.Module) -> Iterator[list[Tensor]]:
 
 class RFA(Student):
     needs_robust_model = True
-    defaults: ClassVar[dict[str, float]] = {"likeness": 1000}
+    defaults = {"likeness": 1000}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -44,7 +43,7 @@ class RFA(Student):
         self.disparity = Disparity(self.width, self.classes)
 
     def review(self, batches: Batches, step: Step) -> None:
-        """There is no training attack to watch."""
+        """There is no training attack to overfit."""
 
     def update(self, batches: Batches, step: Step) -> None:
         views = self.view(batches["source"]), self.view(batches["target"])
@@ -54,6 +53,6 @@ class RFA(Student):
         losses = {
             "source": F.cross_entropy(source.logits, batches["source"].true_labels),
             "disparity": self.disparity(source, target, step.progress),
-            "likeness": self.options["likeness"] * likeness_loss(ours, theirs),
+            "likeness": self.options["likeness"] * gram_loss(ours, theirs),
         }
         step.descend("student", losses)

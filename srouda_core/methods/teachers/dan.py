@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..models.classifier import Outputs
-from .alignment import Alignment
-from .base import Losses
-from .losses import gaussian_kernel, mean_discrepancy, warm_up
+from ...models.classifier import Outputs
+from ..alignment import Alignment
+from ..base import Losses
+from ..losses import gaussian_kernel, mean_discrepancy, warm_up
 
 WIDTHS = tuple(2.0**power for power in range(-3, 2))
 

@@ -1,17 +1,15 @@
 """ARTUDA (Lo and Patel 2022): target predictions that an attack cannot move, with no pseudo-labels."""
 
-from typing import ClassVar
-
 from torch.nn import functional as F
 
-from ..attacks.ascent import cross_entropy
-from .base import Batches, Setup, Step
-from .losses import DomainCritic, kl_divergence, warm_up
-from .student import Student
+from ...attacks.ascent import cross_entropy
+from ..base import Batches, Setup, Step
+from ..losses import DomainCritic, kl_divergence, warm_up
+from ..student import Student
 
 
 class ARTUDA(Student):
-    defaults: ClassVar[dict[str, float]] = {"kl": 1}
+    defaults = {"kl": 1}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

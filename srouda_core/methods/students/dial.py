@@ -1,14 +1,12 @@
 """Domain invariant adversarial learning (Levi et al. 2021): adversarial images as a domain of their own."""
 
-from typing import ClassVar
-
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..models.classifier import Outputs
-from .base import Batches, Losses, Setup, Step
-from .losses import DomainCritic, warm_up
-from .student import Student
+from ...models.classifier import Outputs
+from ..base import Batches, Losses, Setup, Step
+from ..losses import DomainCritic, warm_up
+from ..student import Student
 
 CRITIC_WIDTH = 100
 
@@ -33,7 +31,7 @@ class DIAL(Student):
 
     reads = ("source",)
     starts_from_teacher = False
-    defaults: ClassVar[dict[str, float]] = {"beta": 6, "domain": 0.1}
+    defaults = {"beta": 6, "domain": 0.1}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -1,13 +1,14 @@
 """The folder of a `run`: stages work in a hidden part of it, and results appear only once all are done."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from srouda_core.errors import UserError
-from srouda_core.files import locked, read_json, remove, replacing, write_json
+from .errors import UserError
+from .files import files_below, locked, remove, replacing, write_json
 
 
 class RunFolder:
@@ -16,7 +17,7 @@ class RunFolder:
         self._ledger = self.work / "written.json"
 
     def _written(self) -> set[str]:
-        return set(read_json(self._ledger)) if self._ledger.exists() else set()
+        return set(json.loads(self._ledger.read_bytes())) if self._ledger.exists() else set()
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
         """A name is ours if we wrote it, or wrote into it."""
@@ -40,10 +41,8 @@ class RunFolder:
 
     def publish(self, results: Mapping[str, Path], stages: Iterable[Path] = ()) -> None:
         """Puts the files and folders in place of the last run's, and forgets all stages but these."""
-        files = {name: path for name, path in results.items() if path.is_file()}
-        for name, folder in results.items():
-            inside = (file for file in sorted(folder.rglob("*")) if file.is_file())
-            files |= {f"{name}/{file.relative_to(folder).as_posix()}": file for file in inside}
+        found = ((name, top, file) for name, top in results.items() for file in files_below(top))
+        files = {Path(name, file.relative_to(top)).as_posix(): file for name, top, file in found}
         self.refuse_foreign(files)
         before = self._written()
         write_json(self._ledger, sorted(before | files.keys()))
@@ -55,11 +54,8 @@ class RunFolder:
                 if not draft.exists():
                     shutil.copyfile(file, draft)
         # Leftovers inside these results would be read as part of them. Anything else is an earlier result, and stays.
-        stale = {
-            name
-            for name in before - files.keys()
-            if name.partition("/")[0] in {top.partition("/")[0] for top in results}
-        }
+        tops = {top.partition("/")[0] for top in results}
+        stale = {name for name in before - files.keys() if name.partition("/")[0] in tops}
         for name in stale:
             (self.path / name).unlink(missing_ok=True)
         write_json(self._ledger, sorted((before | files.keys()) - stale))

@@ -1,16 +1,14 @@
 """TAROT (CVPR 2025): adversarial training on pseudo-labels with a robust MDD, from robust weights."""
 
-from typing import ClassVar
-
-from .base import Batches, Setup, Step
+from ..base import Batches, Setup, Step
+from ..teachers.mdd import Disparity
 from .dart import AlignedSelfTraining
-from .mdd import Disparity
 
 
 class TAROT(AlignedSelfTraining):
     starts_from_teacher = False
     needs_robust_model = True
-    defaults: ClassVar[dict[str, float]] = {"alpha": 0.1}
+    defaults = {"alpha": 0.1}
 
     def __init__(self, setup: Setup) -> None:
         assert setup.robust is not None

@@ -5,10 +5,10 @@ from copy import deepcopy
 import torch
 from torch.nn import functional as F
 
-from ..data.shards import Batch
-from . import meta
-from .base import Batches, Losses, Setup, Step, Stream, Trainable
-from .losses import confident_cross_entropy
+from ...data.shards import Batch
+from .. import meta
+from ..base import Batches, Losses, Setup, Step, Stream, Trainable
+from ..losses import confident_cross_entropy
 from .uda_at import UDAAT
 
 

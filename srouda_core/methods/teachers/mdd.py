@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..attacks.ascent import log_odds_against
-from ..models.classifier import Outputs
-from .alignment import Alignment
-from .base import Losses, Setup
-from .losses import reverse_gradient, warm_up
+from ...attacks.ascent import log_odds_against
+from ...models.classifier import Outputs
+from ..alignment import Alignment
+from ..base import Losses, Setup
+from ..losses import reverse_gradient, warm_up
 
 MARGIN = 4  # γ in Eq. 6
 ETA = 0.1  # η in Eq. 7

@@ -2,7 +2,7 @@
 
 from torch.nn import functional as F
 
-from .base import Batches, Method, Setup, Step, Stream, Trainable
+from ..base import Batches, Method, Setup, Step, Stream, Trainable
 
 
 class ERM(Method):

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..models.classifier import Outputs
-from .alignment import Alignment
-from .base import Losses
+from ...models.classifier import Outputs
+from ..alignment import Alignment
+from ..base import Losses
+from ..losses import gaussian_kernel, mean_discrepancy, warm_up
 from .dan import WIDTHS
-from .losses import gaussian_kernel, mean_discrepancy, warm_up
 
 
 class JAN(Alignment):

@@ -1,0 +1,40 @@
+"""The `dial` command's work: train on several domains, and test on unseen ones."""
+
+from pathlib import Path
+
+from .config.schema import Generalisation, Settings
+from .evaluation.evidence import evaluate_model
+from .evaluation.records import Metrics
+from .files import code_fingerprint, fingerprint
+from .models.checkpoint import save_model
+from .progress import Progress
+from .records import Record
+from .run_folder import RunFolder
+from .training.generalisation import coloured_set, generalisation_loop
+
+
+class GeneralisationMetrics(Record):
+    flags: Generalisation
+    domains: dict[str, dict[str, Metrics]]  # for each test domain, on the training digits and on unseen ones
+
+
+def generalise(
+    flags: Generalisation, settings: Settings, out: Path, keep_model: bool, progress: Progress
+) -> GeneralisationMetrics:
+    folder, results = RunFolder(out), ["metrics.json", *["model.safetensors"] * keep_model]
+    with folder.claimed(results):
+        work = folder.stage("dial", fingerprint(flags, settings.precision, code_fingerprint("training.generalisation")))
+        model, loop = generalisation_loop(flags, settings.precision, work / "state.safetensors", progress)
+        loop.run()
+        metrics = GeneralisationMetrics(flags=flags, domains={})
+        for domain in sorted(set(flags.te_d)):
+            metrics.domains[str(domain)] = {
+                name: evaluate_model(
+                    model.eval(), coloured_set([domain], unseen), settings, flags.dial_epsilon, progress
+                )
+                for name, unseen in (("training_digits", False), ("unseen_digits", True))
+            }
+        metrics.write_json(work / "metrics.json")
+        save_model(work / "model.safetensors", model, settings=flags.model_dump(), eps=flags.dial_epsilon)
+        folder.publish({name: work / name for name in results})
+    return metrics

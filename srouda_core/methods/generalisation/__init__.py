@@ -1,0 +1,1 @@
+"""Domain generalisation: training on several labelled domains, for ones never seen."""

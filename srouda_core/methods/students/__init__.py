@@ -1,0 +1,1 @@
+"""Methods that train the robust student, one a file."""

@@ -1,0 +1,1 @@
+"""Methods that pre-train the teacher, one a file."""

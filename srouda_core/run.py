@@ -1,0 +1,92 @@
+"""Every stage for one task, in one folder, without DVC or git."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from .config.names import check_domain
+from .config.params import Cell, Params, overrides_of
+from .config.schema import Task
+from .errors import plain_os_errors
+from .files import cache_folder
+from .hardware import tuned
+from .models.checkpoint import load_model
+from .models.classifier import Classifier
+from .pipeline import STAGES, Job
+from .progress import LOGGED, Progress
+from .reporting.results import Result
+from .run_folder import RunFolder
+from .training import group
+from .training.trainer import check_trainable
+
+type Place = str | PathLike[str]
+
+# What appears in the folder, and the stage that makes it.
+RESULTS = {"model.safetensors": "self-train", "teacher.safetensors": "pretrain", "metrics.json": "evaluate"}
+RESULTS |= {"report.html": "report", "figures": "report", "tables": "ablate", "to-label": "prepare"}
+
+
+@dataclass(frozen=True)
+class Adapted:
+    folder: Path
+    result: Result
+
+    @cached_property
+    def model(self) -> Classifier:
+        return load_model(self.folder / "model.safetensors")
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.result.metrics.model_dump()
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+
+def adapt(
+    source: Place,
+    target: Place,
+    out: Place = "out",
+    *,
+    target_test: Place | None = None,
+    method: str | None = None,
+    preset: str | None = None,
+    effort: float | None = None,
+    seed: int | None = None,
+    weights: Place | None = None,
+    teacher_weights: Place | None = None,
+    params: Place | None = None,
+    settings: dict[str, Any] | None = None,
+    progress: Progress = LOGGED,
+) -> Adapted:
+    """`srouda run`, with its options as keywords and `settings` for `--set`. A mistake raises UserError."""
+    named: dict[str, Any] = {"self_train.method": method, "preset": preset, "effort": effort, "seed": seed}
+    named |= {"model.weights": weights, "pretrain.weights": teacher_weights}
+    loaded = Params.load(Path(params) if params else None, overrides_of(named, settings or {}))
+    domains = {"source": source, "target": target, "target_test": target_test}
+    names = {role: check_domain(fspath(domain), role) for role, domain in domains.items() if domain is not None}
+    chosen, folder = loaded.settings("digits"), RunFolder(Path(out).expanduser())
+    cell, homes = Cell(Task(name="run", **names), chosen.seed, chosen.self_train.method), dict[str, Path]()
+    job = Job(loaded, [cell], lambda stage, _cell: homes[stage.name], cache_folder(folder.work), progress)
+
+    with (
+        plain_os_errors(),
+        tuned(),
+        group.joined(),
+        nullcontext() if group.rank() else folder.claimed([*RESULTS, "data"]),
+    ):
+        check_trainable(loaded.settings(job.preparation.kind))
+        for stage in STAGES.values():
+            home = homes[stage.name] = folder.stage(stage.name, group.of_first(stage.key(job)))
+            if not all((home / name).exists() for name in stage.writes):
+                stage.run(job)
+            group.wait_for_all()
+        if not group.rank():
+            data = {f"data/{name}": homes["prepare"] / name for name in STAGES["prepare"].writes}
+            folder.publish({name: homes[stage] / name for name, stage in RESULTS.items()} | data, homes.values())
+        group.wait_for_all()
+        return Adapted(folder.path, *job.results())

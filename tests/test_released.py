@@ -1,0 +1,71 @@
+"""What release 0.3.0 (b8c461f) stored, from drawn shapes: two folders, their run, and `predict`'s labels."""
+
+import csv
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import QUICK, ROOT, cli, metrics_of, read_json
+
+from srouda_core import predict
+from srouda_core.data.prepared import TrainingData
+from srouda_core.evaluation.records import RunMetrics
+from srouda_core.training.records import History, Snapshot
+
+
+@pytest.fixture(autouse=True)
+def _released(_fresh):
+    with tarfile.open(ROOT / "tests/fixtures/release-0.3.0.tar.xz") as archive:
+        archive.extractall()
+
+
+def stage(name):
+    return next(Path("run/.srouda/stages").glob(f"{name}-*"))
+
+
+def holds(read, stored):
+    """Every stored key is there, with its value."""
+    if isinstance(stored, dict):
+        return all(key in read and holds(read[key], value) for key, value in stored.items())
+    return read == stored
+
+
+def test_its_checkpoint_gives_the_same_answers():
+    with Path("labels.csv").open() as file:
+        stored = list(csv.DictReader(file))
+    rows = list(predict("run/model.safetensors", "target"))
+    assert [(str(row.path), row.label) for row in rows] == [(row["path"], row["label"]) for row in stored]
+    assert [row.confidence for row in rows] == pytest.approx([float(row["confidence"]) for row in stored], abs=1e-3)
+    assert len({row.label for row in rows}) == 3
+
+
+def test_its_records_open_whole():
+    for kind, file in ((RunMetrics, Path("run/metrics.json")), (History, stage("teacher") / "history.json")):
+        assert holds(kind.read_json(file).model_dump(mode="json"), read_json(file))
+    data = TrainingData.open(Path("run/data"))
+    assert (data.classes, len(data.source), len(data.target), len(data.seen)) == (["bar", "box", "ring"], 24, 24, 48)
+    assert Snapshot.read(next(stage("student").glob("snapshots/*")))[0].step == 40
+
+
+@pytest.mark.parametrize("target", [[], ["--target", "target"]])
+def test_its_model_evaluates_on_the_images_that_it_did_not_train_on(target):
+    cli("evaluate", "--model", "run/model.safetensors", *target, "--out", "metrics.json")
+    assert all(metrics_of(Path())[key] == metrics_of(Path("run"))[key] for key in ("n", "clean", "attacks"))
+
+
+def test_the_stages_take_up_its_outputs():
+    task = "mnist5k-optdigits"
+    Path("params.yaml").write_text("grid: {rows: [{name: srouda, teacher: mdd, student: srouda}]}")
+    shutil.copytree("run/data", f"out/data/{task}")
+    for name, folder in (("teacher", "mdd"), ("student", "srouda"), ("evaluation", "srouda")):
+        shutil.copytree(stage(name), f"out/{name}s/{task}/{folder}/0")
+    cli("report"), cli("evaluate")
+    assert "Robust accuracy" in Path("out/report.html").read_text()
+    assert holds(metrics_of(Path(f"out/evaluations/{task}/srouda/0"))["setup"], metrics_of(Path("run"))["setup"])
+    cli("self-train", *QUICK), cli("pretrain", *QUICK)
+
+
+def test_run_goes_on_in_its_folder():
+    cli("run", "--source", "source", "--target", "target", "--out", "run", *QUICK)
+    assert metrics_of(Path("run"))["setup"]["backbone"] == "convnet"
