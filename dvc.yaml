@@ -11,7 +11,7 @@ stages:
     do:
       desc: Makes `prepare` stale when a file in one of the user's folders changes.
       cmd: python cli.py watch ${key}
-      deps: ["${item}"]
+      always_changed: true  # DVC itself does not look through a linked folder
       outs: ["out/watched/folder-${key}"]
 
   prepare:
@@ -20,17 +20,23 @@ stages:
     cmd: python cli.py prepare --task ${item.task.name}
     deps:
       - out/watched
+      - srouda_core/config/intake.py
       - srouda_core/config/names.py
       - srouda_core/config/params.py
       - srouda_core/config/schema.py
+      - srouda_core/data/copies.py
+      - srouda_core/data/depth.py
       - srouda_core/data/domains.py
       - srouda_core/data/folders.py
       - srouda_core/data/images.py
+      - srouda_core/data/label_files.py
+      - srouda_core/data/locating.py
       - srouda_core/data/named.py
       - srouda_core/data/prepare.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
       - srouda_core/data/splits.py
+      - srouda_core/data/table.py
       - srouda_core/errors.py
       - srouda_core/files.py
       - srouda_core/hardware.py
@@ -56,15 +62,19 @@ stages:
       - out/data/${item.task.name}/target_train
       - srouda_core/attacks/ascent.py
       - srouda_core/attacks/threat.py
+      - srouda_core/config/choices.py
+      - srouda_core/config/intake.py
       - srouda_core/config/names.py
       - srouda_core/config/params.py
       - srouda_core/config/schema.py
+      - srouda_core/data/appearance.py
       - srouda_core/data/augment.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
       - srouda_core/errors.py
       - srouda_core/files.py
       - srouda_core/hardware.py
+      - srouda_core/measuring
       - srouda_core/methods/alignment.py
       - srouda_core/methods/base.py
       - srouda_core/methods/losses.py
@@ -102,9 +112,12 @@ stages:
       - out/teachers/${item.task.name}/${item.row.teacher}/${item.seed}/teacher.safetensors
       - srouda_core/attacks/ascent.py
       - srouda_core/attacks/threat.py
+      - srouda_core/config/choices.py
+      - srouda_core/config/intake.py
       - srouda_core/config/names.py
       - srouda_core/config/params.py
       - srouda_core/config/schema.py
+      - srouda_core/data/appearance.py
       - srouda_core/data/augment.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
@@ -141,14 +154,16 @@ stages:
       - out/teachers/${item.task.name}/${item.row.teacher}/${item.seed}
       - out/students/${item.task.name}/${item.row.name}/${item.seed}
       - srouda_core/attacks
+      - srouda_core/config/choices.py
+      - srouda_core/config/intake.py
       - srouda_core/config/names.py
       - srouda_core/config/params.py
       - srouda_core/config/schema.py
-      - srouda_core/data/folders.py
-      - srouda_core/data/images.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
+      - srouda_core/data/table.py
       - srouda_core/errors.py
+      - srouda_core/evaluation/alarm.py
       - srouda_core/evaluation/checks.py
       - srouda_core/evaluation/curves.py
       - srouda_core/evaluation/evidence.py

@@ -21,7 +21,7 @@ effort: 1  # multiplies the recipe's steps
 precision: auto  # auto (bf16 where the hardware has it), bf16 or fp32
 
 data:
-  kind: null  # digits, thumbnails or photos; null tells from the images
+  kind: null  # whose recipe: digits (a small network), thumbnails or photos (pretrained ones); null measures
   size: null  # images are resized to this side, and attacked at it
   protocol: inductive  # transductive trains on the whole target, without labels, and tests on all of it
 
@@ -38,14 +38,16 @@ evaluate:
 
 model:  # the student
   backbone: null  # convnet, dtn, lenet, resnet18, resnet50, wide_resnet50_2, dinov2 (small), dinov2-base or any timm name
-  resolution: null  # the model averages its input down to this side
+  resolution: null  # the model averages its input down to this side; a pretrained one also enlarges it
   mirror: null  # answer with the mean over each image and its mirror image
   weights: pretrained  # pretrained (where the backbone has such), none or a file
 
 pretrain:  # the teacher
   method: mdd  # mdd, dan, dann, jan, cdan or erm
+  measure: null  # choose the recipe and the augmentation by measurements on the data: see docs/choices.md
   backbone: null  # `same` is the student's
   weights: pretrained  # of a backbone of its own
+  resolution: null  # the side that such a backbone sees
   frozen: null  # compute the backbone's features once, and train the head alone
   bottleneck: null  # width of the layer before the classes; 0 for none
   steps: null  # a number here is taken as given; the recipe's is scaled by effort, and by the next two
@@ -58,12 +60,14 @@ pretrain:  # the teacher
   weight_decay: null
   schedule: null  # one-cycle, inverse or constant
   alignment: null  # multiplies the method's published weight
+  balance: null  # 1 draws the source's classes equally often, 0 as they come
+  debias: null  # how fast a cluster is moved back to a class that lacks it, on a target that proves to be balanced
   target_augment: null  # the share of `augment` that masked target images get
   rma: 0.25  # share of patches that random masked augmentation blacks out
   rma_patch: null  # their side, in pixels
   consistency: null  # weight of the teacher's own labels on masked images
   confidence: null  # what such a label needs to count
-  neighbours: null  # spread those labels over this many nearest images; needs `frozen`
+  neighbours: null  # with `frozen`: in their place, labels of a source-only head, spread over this many nearest images
   augment:  # the most of each change
     rotate: null  # degrees
     zoom: null  # logarithm of the factor
@@ -74,6 +78,9 @@ pretrain:  # the teacher
     stroke: null  # thickness, blur and contrast of grey images
     colour: null  # brightness, contrast and saturation
     flip: null
+    invert: null  # the share of source images that are inverted
+    light: null  # that get another lighting
+    texture: null  # that get a random convolution, colours and a textured ground
 
 self_train:  # the student
   method: srouda  # srouda, uda, source-at, at-uda, uda-at, rfa, dial, artuda, dart or tarot
@@ -88,6 +95,7 @@ self_train:  # the student
   backbone_lr: null
   weight_decay: null
   schedule: null
+  rehearse: null  # and at least this share, with more for classes that the target seldom shows
   attack_steps: null  # of the training attack; raised during the run if the model learns to beat it alone
   random_start: null
   eps_margin: null  # added to eps for the training attack, which it at most triples

@@ -1,11 +1,12 @@
 """Writes that never leave half a file, locks, and fingerprints."""
 
 import ast
+import csv
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 from .errors import UserError
 
 CORE = Path(__file__).parent
+RUN_MARKER = ".srouda"
+CLUTTER = frozenset(("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"))
 METHOD_TABLE = CORE / "methods" / "table.py"
 
 
@@ -22,7 +25,7 @@ def cache_folder(default: Path) -> Path:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -36,7 +39,7 @@ def replacing(path: Path) -> Iterator[Path]:
     remove(draft)
     try:
         yield draft
-        if draft.is_dir():
+        if draft.is_dir() and not draft.is_symlink():
             remove(path)
         draft.replace(path)
     finally:
@@ -46,6 +49,20 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def spreadsheet_text(cell: object) -> object:
+    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+@contextmanager
+def spreadsheet(path: Path, header: Iterable[str]) -> Iterator[Callable[[Iterable[object]], object]]:
+    """Yields a function that writes a row of a CSV file."""
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        yield lambda row: writer.writerow(map(spreadsheet_text, row))
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -75,6 +92,44 @@ def file_fingerprint(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
+def _walk(folder: Path, visited: set[Path], links: list[Path]) -> Iterator[Path]:
+    # A run's own output holds copies of its held-out images.
+    if (real := folder.resolve()) in visited or (visited and (folder / RUN_MARKER).is_dir()):
+        return
+    visited.add(real)
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
+    for entry in sorted(visible, key=lambda entry: entry.name):
+        if entry.is_symlink():
+            links.append(Path(entry.path))
+        elif entry.is_dir():
+            yield from _walk(Path(entry.path), visited, links)
+        elif real / entry.name not in visited:
+            visited.add(real / entry.name)
+            yield Path(entry.path)
+
+
+def visible_files(folder: Path) -> Iterator[Path]:
+    """Each file once, without clutter. Links are followed last, so that a file keeps its own place."""
+    visited, links = set[Path](), list[Path]()
+    yield from _walk(folder, visited, links)
+    for link in links:
+        if link.is_dir():
+            if not folder.resolve().is_relative_to(
+                link.resolve()
+            ):  # a link back up would bring in all that lies beside
+                yield from _walk(link, visited, links)
+        elif (real := link.resolve()) not in visited:
+            visited.add(real)
+            yield link
+
+
+def stamps(files: Iterable[Path]) -> list[object]:
+    """They change whenever a file does, and take no reading."""
+    stats = ((file.absolute(), file.stat() if file.exists() else None) for file in files)
+    return [(file, stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) for file, stat in stats]
+
+
 def files_below(path: Path) -> list[Path]:
     return [file for file in sorted([path, *path.rglob("*")]) if file.is_file()]
 
@@ -90,9 +145,9 @@ def code_files(*modules: str) -> list[Path]:
     for file in found:
         for node in ast.walk(_syntax(file)):
             if isinstance(node, ast.ImportFrom) and node.level:
-                names = [node.module] if node.module else [alias.name for alias in node.names]
-                imported = (file.parents[node.level - 1] / f"{name.replace('.', '/')}.py" for name in names)
-                found += [each for each in imported if each not in found]
+                home = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                imported = [home.with_suffix(".py"), *(home / f"{alias.name}.py" for alias in node.names)]
+                found += [each for each in imported if each not in found and each.is_file()]
     return sorted(found)
 
 

@@ -21,8 +21,10 @@ class GeneralisationMetrics(Record):
 def generalise(
     flags: Generalisation, settings: Settings, out: Path, keep_model: bool, progress: Progress
 ) -> GeneralisationMetrics:
-    folder, results = RunFolder(out), ["metrics.json", *["model.safetensors"] * keep_model]
-    with folder.claimed(results):
+    # An earlier model must not stay beside figures that are not its own.
+    results = ["metrics.json", *["model.safetensors"] * (keep_model or (out / "model.safetensors").exists())]
+    folder = RunFolder(out, results)
+    with folder.claimed():
         work = folder.stage("dial", fingerprint(flags, settings.precision, code_fingerprint("training.generalisation")))
         model, loop = generalisation_loop(flags, settings.precision, work / "state.safetensors", progress)
         loop.run()

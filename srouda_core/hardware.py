@@ -5,19 +5,49 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .errors import UserError
+
 # With more, malloc also hands the memory back after each pass, and the next one faults it in again.
 ACTIVATION_BYTES_A_THREAD = 24 << 20
+GPU_BYTES_A_PIXEL = 2400  # counted for an fp32 attack step on a ResNet-50
+GPU_SHARE = 0.25
 
 
-def pick_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-    return torch.device("cpu")
+_asked: ContextVar[str | None] = ContextVar("device", default=None)
+
+
+def pick_device(name: str | None = None) -> torch.device:
+    """The named device, the one that `use_device` was given, or else the best."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    name = name or _asked.get() or "auto"
+    kind, _, index = (next(filter(present.get, present)) if name == "auto" else name.lower()).partition(":")
+    if not present.get(kind) or (index and (kind != "cuda" or index not in map(str, range(torch.cuda.device_count())))):
+        raise UserError(
+            f"--device: '{name}' is not here. Choose from: auto, {', '.join(filter(present.get, present))}."
+        )
+    return torch.device(kind, int(index or os.environ.get("LOCAL_RANK", "0"))) if kind == "cuda" else torch.device(kind)
+
+
+@contextmanager
+def use_device(name: str | None) -> Iterator[None]:
+    pick_device(name)
+    with _asked.set(name or _asked.get()):
+        yield
+
+
+@cache
+def cpu_has_bf16() -> bool:
+    """In the processor, and not turned off in oneDNN."""
+    in_processor = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+    return bool(in_processor) and any(word in limit for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
 
 
 def pick_precision(device: torch.device, setting: str = "auto") -> torch.dtype:
@@ -27,8 +57,15 @@ def pick_precision(device: torch.device, setting: str = "auto") -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        native = device.type == "cpu" and cpu_has_bf16()
     return torch.bfloat16 if native else torch.float32
+
+
+def gpu_memory(device: torch.device) -> int:
+    """In bytes: all of it, since what is free now would make results depend on other programs."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return int(torch.cuda.get_device_properties(device).total_memory)
 
 
 def autocast(device: torch.device, precision: torch.dtype) -> AbstractContextManager[Any]:
@@ -53,8 +90,8 @@ def chunk_size(images: Tensor, activation_bytes: int = 0) -> int:
     `activation_bytes` is what one image takes inside the model, where that is known.
     """
     pixels = images.shape[2:].numel()
-    if images.is_cuda:
-        return min(4096, max(8, (1 << 23) // pixels))
+    if not images.is_cpu:
+        return min(4096, max(1, int(GPU_SHARE * gpu_memory(images.device)) // (GPU_BYTES_A_PIXEL * pixels)))
     if activation_bytes:
         return min(128, max(1, ACTIVATION_BYTES_A_THREAD * max(2, torch.get_num_threads()) // activation_bytes))
     return min(128, max(4, 8 * 224 * 224 // pixels))
@@ -69,19 +106,23 @@ def seed_device(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Random numbers from `seed` inside the block; the caller's stream goes on after it."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    ):
         seed_device(seed, device)
         yield
 
 
 @contextmanager
-def tuned() -> Iterator[None]:
-    """Process-wide settings for long work. Afterwards they are as they were, or as glibc would have made them."""
+def tuned(device: str | None = None) -> Iterator[None]:
+    """The device, and process-wide settings for long work. They end with the block, as far as glibc lets them."""
     trim_threshold, mmap_threshold = -1, -3
     mallopt = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else lambda *_: 0
     # By default glibc returns every large tensor to the kernel, and each step faults the pages in again.
@@ -89,7 +130,8 @@ def tuned() -> Iterator[None]:
     mallopt(trim_threshold, 1 << 29)
     before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
-        yield
+        with use_device(device):
+            yield
     finally:
         torch.backends.cudnn.deterministic = before
         mallopt(trim_threshold, 1 << 26)
@@ -98,4 +140,6 @@ def tuned() -> Iterator[None]:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))
+    if device.type == "mps":
+        return "Apple GPU"
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

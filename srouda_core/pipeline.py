@@ -1,7 +1,7 @@
 """The way from two folders to a report. `run`, `adapt` and the DVC commands all go through these stages.
 
-prepare ──► pretrain ──► self-train ──► evaluate ──► ablate ──► report
-tensors     teacher      student        metrics      tables     report.html
+prepare ──► pretrain ───────────► self-train ──► evaluate ──► ablate ──► report
+tensors     choices and teacher   student        metrics      tables     report.html
 """
 
 from collections.abc import Callable, Sequence
@@ -11,20 +11,24 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from .config.choices import EXTREMES, Choices
 from .config.params import Cell, Params
-from .config.schema import KINDS, Settings
+from .config.schema import Kind, Settings
 from .data.prepare import Preparation
 from .data.prepared import TrainingData
 from .errors import UserError
 from .evaluation.evidence import gather_evidence
 from .files import code_fingerprint, file_fingerprint, files_below, fingerprint
+from .measuring.survey import survey
 from .methods.table import STUDENTS, TEACHERS
+from .models.checkpoint import ModelRecord
 from .progress import Progress
 from .reporting.results import Evaluation, Result
 from .reporting.tables import write_tables
 from .training import group
+from .training.building import check_trainable, weight_files
 from .training.estimate import announce
-from .training.trainer import Trainer, check_trainable, weight_files
+from .training.trainer import Trainer
 
 
 class Input(NamedTuple):
@@ -48,7 +52,7 @@ class Stage:
 
     def key(self, job: Job) -> str:
         """Changes when anything that the stage declares does."""
-        settings = [job.params.settings(kind, job.cell).model_dump(include={*self.settings}) for kind in KINDS]
+        settings = [job.params.settings(each, job.cell).model_dump(include={*self.settings}) for each in EXTREMES]
         inputs = [each.digest(job) if each.digest else job.contents(each) for each in self.reads]
         return fingerprint(settings, inputs, code_fingerprint(*self.code))
 
@@ -88,14 +92,20 @@ class Job:
     def data(self) -> TrainingData:
         return TrainingData.open(self.made("prepare"))
 
-    @cached_property
-    def settings(self) -> Settings:
-        return self.params.settings(self.data.kind, self.cell, self.data.workload)
+    def settings(self, choices: Kind | Choices | None = None) -> Settings:
+        """With the teacher's choices, unless others are given."""
+        choices = choices or self.teachers_choices
+        return self.params.settings(choices, self.cell, self.data.workload)
 
-    def trainer(self, stage: Stage) -> Trainer:
-        check_trainable(self.settings)
-        record = self.settings.model_dump(include={*stage.settings})
-        return Trainer(self.settings, self.data, stage.key(self), record, self.cache, self.progress)
+    @cached_property
+    def teachers_choices(self) -> Choices:
+        record, _ = ModelRecord.read(self.made("pretrain") / "teacher.safetensors", mapped=True)
+        return record.choices or Choices(kind=self.data.kind)
+
+    def trainer(self, stage: Stage, choices: Choices) -> Trainer:
+        check_trainable(settings := self.settings(choices))
+        record = settings.model_dump(include={*stage.settings})
+        return Trainer(settings, self.data, stage.key(self), record, self.cache, self.progress, choices)
 
     def results(self) -> list[Result]:
         """Of the cells, not of what lies on disk: removed rows leave their outputs behind."""
@@ -104,14 +114,19 @@ class Job:
 
 
 def _pretrain(job: Job, folder: Path) -> None:
+    choices, second_opinion = survey(job.settings, job.data, job.progress)
     if job.cell.teacher is None and not group.rank():  # in a grid, the students are not known yet
-        announce(job.settings, job.data, job.progress)
-    job.trainer(PRETRAIN).pretrain(folder)
+        announce(job.settings(choices), job.data, job.progress)
+    job.trainer(PRETRAIN, choices).pretrain(folder, second_opinion)
+
+
+def _self_train(job: Job, folder: Path) -> None:
+    job.trainer(SELF_TRAIN, job.teachers_choices).self_train(job.made("pretrain") / "teacher.safetensors", folder)
 
 
 def _evaluate(job: Job, folder: Path) -> object:
     data, teacher, student = map(job.made, ("prepare", "pretrain", "self-train"))
-    return gather_evidence(data, teacher, student, job.settings, folder, job.progress)
+    return gather_evidence(data, teacher, student, job.settings(), folder, job.progress)
 
 
 def _report(job: Job, folder: Path) -> None:
@@ -123,16 +138,17 @@ def _report(job: Job, folder: Path) -> None:
 def _training(job: Job, methods: Sequence[str | None], weights: tuple[str, ...]) -> object:
     """What decides a training run from outside the pipeline: its method's code, starting weights and hardware."""
     code = code_fingerprint(*(f"methods.{entry.partition(':')[0]}" for entry in methods if entry))
-    files = [file_fingerprint(file) for key, file in weight_files(job.settings).items() if key.startswith(weights)]
-    return code, files, group.hardware(job.settings.precision)
+    settings = job.settings(job.data.kind)
+    files = [file_fingerprint(file) for key, file in weight_files(settings).items() if key.startswith(weights)]
+    return code, files, group.hardware(settings.precision)
 
 
 def _teachers_means(job: Job) -> object:
-    return _training(job, [TEACHERS[job.settings.pretrain.method]], ("model", "pretrain"))
+    return _training(job, [TEACHERS[job.settings(job.data.kind).pretrain.method]], ("model", "pretrain"))
 
 
 def _students_means(job: Job) -> object:
-    return _training(job, [STUDENTS[job.settings.self_train.method], STUDENTS["source-at"]], ("model", "self_train"))
+    return _training(job, [STUDENTS[job.settings().self_train.method], STUDENTS["source-at"]], ("model", "self_train"))
 
 
 TRAINING_SPLITS = ("task.json", "seen.safetensors", "source_train", "target_train")
@@ -153,20 +169,20 @@ PRETRAIN = Stage(
     "pretrain",
     settings=("preset", "seed", "precision", "model", "pretrain"),
     reads=(TRAINING_DATA, Input(digest=_teachers_means)),
-    code=("training.trainer",),
+    code=("measuring.survey", "training.trainer"),
     folder="teachers/{task.name}/{teacher}/{seed}",
     writes=("teacher.safetensors", "history.json"),
     work=_pretrain,
     parallel=True,
 )
-SELF_TRAIN: Stage = Stage(
+SELF_TRAIN = Stage(
     "self-train",
     settings=(*PRETRAIN.settings, "eps", "self_train"),
     reads=(TRAINING_DATA, Input("pretrain", ("teacher.safetensors",)), Input(digest=_students_means)),
     code=("training.trainer",),
     folder="students/{task.name}/{row}/{seed}",
     writes=("model.safetensors", "history.json"),
-    work=lambda job, folder: job.trainer(SELF_TRAIN).self_train(job.made("pretrain") / "teacher.safetensors", folder),
+    work=_self_train,
     parallel=True,
 )
 EVALUATE = Stage(

@@ -52,8 +52,8 @@ class Record(BaseModel):
             draft.write_bytes(save(dense, metadata))
 
     @classmethod
-    def read(cls, path: Path) -> tuple[Self, dict[str, Tensor]]:
-        """The tensors are mapped from the file, so they cost no memory until they are read."""
+    def read(cls, path: Path, mapped: bool = False) -> tuple[Self, dict[str, Tensor]]:
+        """Mapped tensors cost no memory until they are read, but Windows cannot replace their file while they live."""
         if not path.is_file():
             raise UserError(f"{path} is not a file. Name a {cls.KIND} file that SRoUDA wrote.")
         try:
@@ -64,7 +64,7 @@ class Record(BaseModel):
             raise damaged(path, f"not a whole safetensors file: {error}") from None
         if not isinstance(fields, dict) or fields.get("kind") != cls.KIND:
             raise UserError(f"{path} is not a SRoUDA {cls.KIND} file. Name one that SRoUDA wrote.")
-        return cls._checked(fields, path), tensors
+        return cls._checked(fields, path), tensors if mapped else {name: each.clone() for name, each in tensors.items()}
 
 
 def damaged(path: Path, reason: object) -> UserError:

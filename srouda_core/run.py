@@ -1,5 +1,6 @@
 """Every stage for one task, in one folder, without DVC or git."""
 
+import gc
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from .config.names import check_domain
+from .config.names import check_domain, named_domain
 from .config.params import Cell, Params, overrides_of
 from .config.schema import Task
 from .errors import plain_os_errors
@@ -20,7 +21,7 @@ from .progress import LOGGED, Progress
 from .reporting.results import Result
 from .run_folder import RunFolder
 from .training import group
-from .training.trainer import check_trainable
+from .training.building import check_trainable
 
 type Place = str | PathLike[str]
 
@@ -59,6 +60,7 @@ def adapt(
     seed: int | None = None,
     weights: Place | None = None,
     teacher_weights: Place | None = None,
+    device: str | None = None,
     params: Place | None = None,
     settings: dict[str, Any] | None = None,
     progress: Progress = LOGGED,
@@ -68,25 +70,39 @@ def adapt(
     named |= {"model.weights": weights, "pretrain.weights": teacher_weights}
     loaded = Params.load(Path(params) if params else None, overrides_of(named, settings or {}))
     domains = {"source": source, "target": target, "target_test": target_test}
-    names = {role: check_domain(fspath(domain), role) for role, domain in domains.items() if domain is not None}
-    chosen, folder = loaded.settings("digits"), RunFolder(Path(out).expanduser())
-    cell, homes = Cell(Task(name="run", **names), chosen.seed, chosen.self_train.method), dict[str, Path]()
-    job = Job(loaded, [cell], lambda stage, _cell: homes[stage.name], cache_folder(folder.work), progress)
-
-    with (
-        plain_os_errors(),
-        tuned(),
-        group.joined(),
-        nullcontext() if group.rank() else folder.claimed([*RESULTS, "data"]),
-    ):
-        check_trainable(loaded.settings(job.preparation.kind))
-        for stage in STAGES.values():
-            home = homes[stage.name] = folder.stage(stage.name, group.of_first(stage.key(job)))
-            if not all((home / name).exists() for name in stage.writes):
-                stage.run(job)
+    names = {role: check_domain(_spelt(domain), role) for role, domain in domains.items() if domain is not None}
+    cell = Cell(
+        Task.model_construct(None, name="run", **names),
+        (chosen := loaded.settings("digits")).seed,
+        chosen.self_train.method,
+    )
+    with plain_os_errors(), tuned(device), group.joined():
+        paths = [name for name in names.values() if not named_domain(name)]
+        folder = RunFolder(Path(out).expanduser(), [*RESULTS, "data"], paths)
+        with nullcontext() if group.rank() else folder.claimed():
+            homes, result = _run_stages(loaded, cell, folder, progress)
+            gc.collect()  # Windows moves no file that is still mapped
             group.wait_for_all()
-        if not group.rank():
-            data = {f"data/{name}": homes["prepare"] / name for name in STAGES["prepare"].writes}
-            folder.publish({name: homes[stage] / name for name, stage in RESULTS.items()} | data, homes.values())
+            if not group.rank():
+                data = {f"data/{name}": homes["prepare"] / name for name in STAGES["prepare"].writes}
+                folder.publish({name: homes[stage] / name for name, stage in RESULTS.items()} | data, homes.values())
+            group.wait_for_all()
+    return Adapted(folder.path, result)
+
+
+def _spelt(domain: Place) -> str:
+    """A path object never means a named data set."""
+    return f"./{domain}" if not isinstance(domain, str) and named_domain(fspath(domain)) else fspath(domain)
+
+
+def _run_stages(params: Params, cell: Cell, folder: RunFolder, progress: Progress) -> tuple[dict[str, Path], Result]:
+    """A stage's folder is named by its key, so a stage runs only if something that decides it has changed."""
+    homes: dict[str, Path] = {}
+    job = Job(params, [cell], lambda stage, _cell: homes[stage.name], cache_folder(folder.work), progress)
+    check_trainable(params.settings(job.preparation.kind))
+    for stage in STAGES.values():
+        home = homes[stage.name] = folder.stage(stage.name, group.of_first(stage.key(job)))
+        if not group.of_first(all((home / name).exists() for name in stage.writes)):
+            stage.run(job)
         group.wait_for_all()
-        return Adapted(folder.path, *job.results())
+    return homes, job.results()[0]

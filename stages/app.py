@@ -1,7 +1,9 @@
 """The Typer app, and what becomes of errors."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
+from io import TextIOWrapper
 from typing import Annotated, Any
 
 import typer
@@ -62,4 +64,7 @@ app.command(hidden=True)(_with_plain_errors(check.watch))
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):  # whatever the locale: a log that is piped on Windows has no ε or →
+        if isinstance(stream, TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     app()

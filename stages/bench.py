@@ -1,18 +1,20 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
+from srouda_core import outputs
 from srouda_core.errors import UserError, suggestion
 from srouda_core.files import write_json
 
-from .options import check_out
+from .options import Device
 from .terminal import Terminal, complain, say, show_table
 
 GROUPS = ("attacks", "step", "runs", "prepare", "dial", "start-up", "strength")
 
 
 def bench(
+    context: Context,
     out: Annotated[Path | None, Option(help="Also write every figure to this .json file.")] = None,
     only: Annotated[list[str] | None, Option(help=f"One of {', '.join(GROUPS)}; repeats. Default: all.")] = None,
     rounds: Annotated[int, Option(min=1, help="Timed rounds, after one to warm up.")] = 3,
@@ -20,6 +22,7 @@ def bench(
     target: Annotated[str | None, Option(help="For strength: a labelled domain, folder or list file.")] = None,
     eps: Annotated[list[str] | None, Option(help="For strength: a budget; repeats. Default: 8/255.")] = None,
     limit: Annotated[int, Option(min=1, help="For strength: the size of the seeded sample.")] = 1000,
+    device: Device = None,
 ) -> None:
     """Set our speed beside the peers' and, given a model, the strength of our attacks. Run nothing else meanwhile."""
     for group in only or ():
@@ -28,10 +31,12 @@ def bench(
     if (model or target or "strength" in (only or ())) and not (model and target):
         raise UserError("The group strength needs --model and --target.")
     if out:
-        check_out(out, ".json")
+        outputs.check_file(out, outputs.TIMINGS)
     from srouda_core.benchmark import strength, suite, timing
     from srouda_core.config.names import parse_eps, show_eps
+    from srouda_core.hardware import use_device
 
+    context.with_resource(use_device(device))
     budgets, groups = [parse_eps(text) for text in eps or ["8/255"]], only or GROUPS
     machine, rate = timing.machine(), timing.matmul_rate()
     figures: dict[str, Any] = {"machine": machine, "matmul_operations_per_second": rate, "rounds": rounds, "rows": []}

@@ -3,7 +3,8 @@ from typing import Annotated
 
 from typer import Option
 
-from srouda_core.files import files_below, fingerprint, write_text
+from srouda_core.files import fingerprint, stamps, visible_files, write_text
+from srouda_core.outputs import check_grid_folder
 
 from .options import Assignments, ParamsFile, load_params
 from .project import OUT
@@ -21,11 +22,13 @@ def check(
     grid = loaded.grid()
     say(f"The settings are valid: {len(grid.tasks)} task(s) × {len(grid.rows)} row(s) × {len(grid.seeds)} seed(s).")
     if stamp:
+        check_grid_folder(OUT)
         write_text(stamp, "checked\n")
 
 
 def watch(name: str) -> None:
     """Write a stamp that differs whenever a file in the named entry of `folders` has changed."""
     path = Path(load_params(None, None).tree["folders"][name])
-    stamps = [(file, file.stat().st_mtime_ns, file.stat().st_ctime_ns) for file in files_below(path)]
-    write_text(OUT / "watched" / f"folder-{name}", fingerprint(stamps))
+    write_text(
+        OUT / "watched" / f"folder-{name}", fingerprint(stamps(visible_files(path) if path.is_dir() else [path]))
+    )

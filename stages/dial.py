@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 from typer.core import TyperCommand
 
-from .options import Assignments, ParamsFile, load_params
+from .options import Assignments, Device, ParamsFile, load_params
 from .terminal import complain, say, show_table, working
 
 LIST_FLAGS = ("--te_d", "--tr_d")
@@ -47,6 +47,7 @@ def dial(
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
     keep_model: Annotated[bool, Option("--keep_model", help="Keep model.safetensors.")] = False,
     out: Annotated[Path, Option(help="The folder for metrics.json and the model.")] = Path("dial-out"),
+    device: Device = None,
     params: ParamsFile = None,
     assignments: Assignments = None,
 ) -> None:
@@ -60,7 +61,7 @@ def dial(
     from srouda_core.generalise import generalise
     from srouda_core.reporting.results import Figure
 
-    with working() as progress:
+    with working(device) as progress:
         domains = generalise(flags, loaded.settings("digits"), out, keep_model, progress).domains
     tests = [(domain, name.replace("_", " "), both[name]) for domain, both in domains.items() for name in both]
     rows = [

@@ -3,7 +3,10 @@ from typing import Annotated
 
 from typer import Option
 
-from .options import Assignments, ParamsFile, RowName, SeedChoice, TaskName, check_out, load_params
+from srouda_core import outputs
+from srouda_core.config.names import named_domain
+
+from .options import Assignments, Device, ParamsFile, RowName, SeedChoice, TaskName, load_params
 from .project import locate, run_stage
 from .terminal import show_metrics, working
 
@@ -24,6 +27,7 @@ def evaluate(
     task: TaskName = None,
     row: RowName = None,
     seed: SeedChoice = None,
+    device: Device = None,
     params: ParamsFile = None,
     assignments: Assignments = None,
 ) -> None:
@@ -33,11 +37,11 @@ def evaluate(
     named = {"attacks": attack or None, "eps": eps, "step": step, "restarts": restarts, "limit": limit}
     loaded = load_params(params, assignments, {f"evaluate.{key}": value for key, value in named.items()})
     if not assignments and all(value is None for value in (model, target, out, *named.values())):
-        for job, metrics in run_stage("evaluate", loaded, row_cells(loaded, task, row, seed)):
+        for job, metrics in run_stage("evaluate", loaded, row_cells(loaded, task, row, seed), device):
             show_metrics(f"{job.cell.row}, seed {job.cell.seed}", metrics)
         return
     if out:
-        check_out(out, ".json")
+        outputs.check_file(out, outputs.METRICS, [target] if target and not named_domain(target) else [])
     from srouda_core.evaluation.unseen import evaluate_checkpoint
     from srouda_core.pipeline import PREPARE, SELF_TRAIN
 
@@ -47,7 +51,7 @@ def evaluate(
         cells = row_cells(loaded, task, row, seed)
         cell = next(cell for name in ("srouda", cells[-1].row) for cell in cells if cell.row == name)
         model, data = locate(SELF_TRAIN, cell) / "model.safetensors", locate(PREPARE, cell)
-    with working() as progress:
+    with working(device) as progress:
         metrics = evaluate_checkpoint(model, target, data, loaded, progress)
     show_metrics(f"{model} on {target or 'its test images'}", metrics)
     if out:

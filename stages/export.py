@@ -3,7 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import check_out
+from srouda_core import outputs
+
 from .terminal import say
 
 
@@ -11,7 +12,7 @@ def export(
     model: Annotated[Path, Argument(help="A checkpoint.")], out: Annotated[Path, Option(help="The .onnx file.")]
 ) -> None:
     """Write the model as ONNX: float32 N×C×H×W in [0, 1] to logits, with class names and the resize rule."""
-    check_out(out, ".onnx")
+    outputs.check_file(out, outputs.ONNX)
     from srouda_core.data.images import RESIZE_RULE
     from srouda_core.models.checkpoint import load_model
     from srouda_core.models.export import export_onnx

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from .options import Assignments, ParamsFile, load_params
+from .options import Assignments, Device, ParamsFile, load_params
 from .terminal import is_first_process, say, show_results, working
 
 
@@ -26,6 +26,7 @@ def run(
     teacher_weights: Annotated[
         str | None, Option(metavar="FILE", help="The same, for a teacher's own backbone.")
     ] = None,
+    device: Device = None,
     params: ParamsFile = None,
     assignments: Assignments = None,
 ) -> None:
@@ -37,7 +38,7 @@ def run(
 
     options: dict[str, Any] = {"method": method, "preset": preset, "effort": effort, "seed": seed, "params": params}
     options |= {"target_test": target_test, "weights": weights, "teacher_weights": teacher_weights}
-    with working() as progress:
+    with working(device) as progress:
         adapted = adapt(
             source, target, out, **options, settings=parse_assignments(assignments or []), progress=progress
         )

@@ -1,4 +1,4 @@
-from .options import Assignments, ParamsFile, RowName, SeedChoice, TaskName, load_params
+from .options import Assignments, Device, ParamsFile, RowName, SeedChoice, TaskName, load_params
 from .project import run_stage
 
 
@@ -6,6 +6,7 @@ def self_train(
     task: TaskName = None,
     row: RowName = None,
     seed: SeedChoice = None,
+    device: Device = None,
     params: ParamsFile = None,
     assignments: Assignments = None,
 ) -> None:
@@ -13,4 +14,4 @@ def self_train(
     from srouda_core.config.grid import row_cells
 
     loaded = load_params(params, assignments)
-    run_stage("self-train", loaded, row_cells(loaded, task, row, seed))
+    run_stage("self-train", loaded, row_cells(loaded, task, row, seed), device)

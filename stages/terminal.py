@@ -90,12 +90,12 @@ def is_first_process() -> bool:
 
 
 @contextmanager
-def working() -> Iterator[Progress]:
+def working(device: str | None = None) -> Iterator[Progress]:
     """Loads torch, tunes the process, and gives the progress display; under torchrun only the first process draws."""
     from srouda_core.hardware import tuned
 
     logging.getLogger("srouda").disabled = not is_first_process()
-    with tuned():
+    with tuned(device):
         yield Terminal() if is_first_process() else LOGGED
 
 
@@ -138,6 +138,6 @@ def show_results(results: Sequence[Result]) -> None:
         say(table.caption, style="dim")
     for result in results:
         for warning in result.warnings:
-            complain(f"Warning, {result.row}: {warning}", style="yellow")
+            complain(f"Warning, {result.row}. {warning}")
         for failure in result.failures:
             complain(f"CHECK FAILED, {result.row}. {failure}")

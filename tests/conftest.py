@@ -34,7 +34,16 @@ def _fresh(monkeypatch, tmp_path):
 def trained(tmp_path_factory):
     """The folder of a short but real run."""
     out = tmp_path_factory.mktemp("trained")
-    steps = ["--set", "pretrain.steps=120", "--set", "self_train.steps=150", "--set", "evaluate.sample=64"]
+    steps = [
+        "--set",
+        "pretrain.steps=120",
+        "--set",
+        "self_train.steps=150",
+        "--set",
+        "pretrain.measure=false",
+        "--set",
+        "evaluate.sample=64",
+    ]
     cli("run", "--source", "mnist5k", "--target", "optdigits", "--out", out, *steps)
     return out
 

@@ -1,5 +1,6 @@
 import json
 import os
+import struct
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageCms, ImageDraw
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -24,7 +25,14 @@ from stages.app import app
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, str(ROOT / "cli.py")]
-QUICK_VALUES = ["pretrain.steps=3", "self_train.steps=3", "pretrain.batch=8", "self_train.batch=8", "evaluate.sample=8"]
+QUICK_VALUES = [
+    "pretrain.measure=false",
+    "pretrain.steps=3",
+    "self_train.steps=3",
+    "pretrain.batch=8",
+    "self_train.batch=8",
+    "evaluate.sample=8",
+]
 QUICK_SETTINGS = parse_assignments([*QUICK_VALUES, "self_train.snapshots=1"])
 QUICK = [word for value in [*QUICK_VALUES, "self_train.snapshots=1"] for word in ("--set", value)]
 
@@ -131,3 +139,24 @@ def small_task(count=48):
     images = images.repeat_interleave(4, 2).repeat_interleave(4, 3)
     source, target = ImageSet.of(images[:count], labels[:count]), ImageSet.of(images[count : 2 * count])
     return TrainingData("digits", list("0123456789"), (1, 32, 32), source, target, torch.empty(0))
+
+
+def linear_profile():
+    """An ICC profile with sRGB's primaries, whose values are linear in light."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    curve = profile.index(b"para")
+    profile[curve + 8 : curve + 16] = struct.pack(">HHI", 0, 0, 1 << 16)  # y = x to the power of 1
+    return bytes(profile).replace("sRGB".encode("utf-16-be"), "flat".encode("utf-16-be"))
+
+
+def drawn_task(draw, classes, count=40):
+    """`draw(pen, name, random, in_target)` paints a 32 px image, or returns one."""
+    random, sets = np.random.default_rng(0), []
+    for in_target in (False, True):
+        images = []
+        for name in classes * count:
+            image = Image.new("RGB", (32, 32), "white")
+            images.append(np.asarray(draw(ImageDraw.Draw(image), name, random, in_target) or image))
+        sets.append(torch.tensor(np.stack(images)).permute(0, 3, 1, 2).contiguous())
+    source = ImageSet.of(sets[0], torch.arange(len(classes)).repeat(count))
+    return TrainingData("digits", classes, (3, 32, 32), source, ImageSet.of(sets[1]), torch.empty(0))

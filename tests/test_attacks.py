@@ -125,7 +125,8 @@ def test_without_early_stops_the_attack_goes_on_raising_the_loss(student, test_s
     [("convnet", (1, 32, 32)), ("dtn", (3, 31, 31)), ("lenet", (1, 28, 28)), ("resnet18", (3, 45, 45))],
 )
 @pytest.mark.parametrize("batch", [3, 17])
-def test_folded_model_has_the_logits_and_gradients_of_the_original(backbone, shape, batch):
+def test_folded_model_has_the_logits_and_gradients_of_the_original(backbone, shape, batch, monkeypatch):
+    monkeypatch.setattr(layout, "pays", lambda _maps: True)
     model = Classifier(Architecture(backbone, shape[1], 16, ("a", "b", "c"), shape))
     images, labels = torch.rand(batch, *shape), torch.randint(3, (batch,))
     frozen = Frozen(model, torch.float32, images)
@@ -202,7 +203,8 @@ def test_mistakes_are_named():
 
 
 @pytest.mark.parametrize("backbone", ["convnet", "dtn", "resnet18"])
-def test_the_fast_layout_trains_as_ordinary_layers_do(backbone):
+def test_the_fast_layout_trains_as_ordinary_layers_do(backbone, monkeypatch):
+    monkeypatch.setattr(layout, "pays", lambda _maps: True)  # in float64, where rounding hides nothing
     model = Classifier(Architecture(backbone, 32, 0, ("a", "b", "c"), (3, 32, 32))).double()
     plain, images = copy.deepcopy(model), torch.rand(16, 3, 32, 32).double()
     with layout.fast_layout(model):

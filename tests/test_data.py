@@ -1,87 +1,28 @@
+import hashlib
 import os
 import pickle
 import shutil
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from scipy.io import savemat
 from support import photo, pixels, prepared, read_json, write_digit_folder
 
-from srouda_core.data import domains, shards, splits
-from srouda_core.data import folders as folder_module
+from srouda_core.data import domains, named, shards
 from srouda_core.data import images as image_module
-from srouda_core.data.domains import Decoded, content_hashes
-from srouda_core.data.images import decode
+from srouda_core.data import table as table_module
+from srouda_core.data.domains import content_hashes
+from srouda_core.data.images import Decoder
 from srouda_core.data.named import NAMED
 from srouda_core.errors import UserError
-
-SHAPE = (3, 32, 32)
-
-
-def decoded(image, name, **options):
-    image.save(name, **options)
-    return decode(Path(name), SHAPE).astype(int)
-
-
-def turned(image):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return image.transpose(Image.Transpose.ROTATE_90), {"exif": exif}
-
-
-@pytest.mark.parametrize(
-    ("name", "make", "loss"),
-    [
-        ("a.JPG", lambda image: (image, {"quality": 95}), 2),
-        ("a.jpeg", turned, 3),
-        ("a.png", turned, 0),
-        ("a.tiff", turned, 0),
-        ("a.jpg", lambda image: (image.convert("CMYK"), {"quality": 95}), 2),
-        ("a.tif", lambda image: (image.convert("CMYK"), {}), 0),
-        ("a.webp", lambda image: (image, {"lossless": True}), 0),
-        ("a.bmp", lambda image: (image, {}), 0),
-        ("a.png", lambda image: (image.convert("RGBA"), {}), 0),
-        ("a.png", lambda image: (image.quantize(256), {}), 4),
-    ],
-)
-def test_odd_files_show_their_clean_twins_picture(name, make, loss):
-    image, options = make(photo(0))
-    assert np.abs(decoded(image, name, **options) - decoded(photo(0), "clean.png")).mean() <= loss
-
-
-@pytest.mark.parametrize("name", ["deep.png", "deep.tif"])
-def test_sixteen_bits_are_scaled(name):
-    grey = photo(0).convert("L")
-    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
-    assert (decoded(deep, name) == decoded(grey.convert("RGB"), "clean.png")).all()
-
-
-def test_transparency_shows_as_white():
-    assert (decoded(Image.new("RGBA", (9, 9), (0, 0, 0, 0)), "clear.png") == 255).all()
-
-
-@given(st.lists(st.integers(0, 30), min_size=2, max_size=60), st.randoms())
-def test_splits_follow_content_and_keep_copies_together(values, random):
-    def split(values):
-        images, labels = (
-            np.array(values, np.uint8).reshape(-1, 1, 1, 1),
-            np.array([random.randrange(3) for _ in values]),
-        )
-        domain = Decoded(images, (1, 1, 1), labels, None)
-        test = splits.held_out(domain)
-        return [images[part].ravel().tolist() for part in (splits.without(domain, domain.hashes[test]), test)]
-
-    train, test = split(values)
-    assert sorted(train + test) == sorted(values) and not set(train) & set(test)
-    assert len(set(test)) == max(1, len(set(values)) // 5)
-    assert split(random.sample(values, len(values))) == [train, test]
 
 
 def test_a_cluttered_folder_prepares_like_its_clean_twin(folders):
@@ -98,7 +39,7 @@ def test_a_cluttered_folder_prepares_like_its_clean_twin(folders):
         "__MACOSX/one/x.png",
         ".ipynb_checkpoints/x.png",
         "README.md",
-        "two/a.HEIC",
+        "two/a.CR2",
     ):
         (source / clutter).parent.mkdir(parents=True, exist_ok=True)
         (source / clutter).write_text("not an image")
@@ -107,7 +48,7 @@ def test_a_cluttered_folder_prepares_like_its_clean_twin(folders):
 
     assert all(odd[name].fingerprint() == clean[name].fingerprint() for name in clean)
     assert pixels(odd["source_train"]).shape[1:] == (1, 32, 32) and clean["target_train"].labels is None
-    assert "1 .heic" in notes and "README.md" in notes and "Thumbs" not in notes
+    assert "1 .cr2" in notes and "README.md" in notes and "Thumbs" not in notes
 
 
 def test_broken_images_of_both_domains_are_named_at_once(folders):
@@ -134,13 +75,7 @@ def test_classes_match_by_name_across_case_form_and_order(tmp_path):
 def test_target_subfolders_that_name_no_class_are_unlabelled(folders, tmp_path):
     task, notes = prepared(folders[0], write_digit_folder(tmp_path / "t", 300, ["cam1", "2025-03"]), "out")
     assert task["target_test"].labels is None and "unlabelled" in notes
-    assert len(list(Path("out/to-label").iterdir())) == len(task["target_test"])
-
-
-def test_a_folder_of_splits_is_not_taken_for_classes(folders):
-    write_digit_folder(Path("both/train"), 0), write_digit_folder(Path("both/test"), 300)
-    with pytest.raises(UserError, match="holds splits"):
-        prepared("both", folders[1], "out")
+    assert len(list(Path("out/to-label").glob("*.png"))) == len(task["target_test"])
 
 
 def test_list_files_give_what_their_folders_give(folders):
@@ -177,17 +112,17 @@ def test_no_copy_of_a_test_image_trains_unless_transductive(folders):
 
 
 def test_batches_from_many_shards_equal_those_from_one(folders, monkeypatch):
-    indices, cpu = torch.tensor([20, 3, 3, 11, 27]), torch.device("cpu")
+    indices, cpu = torch.tensor([20, 3, 3, 11, 22]), torch.device("cpu")
     expected = prepared(*folders, "one")[0]["source_train"].batch(indices, cpu)
     monkeypatch.setattr(domains, "SHARD_BYTES", 4096)
-    monkeypatch.setitem(shards.RESIDENT_BYTES, "cpu", 0)
+    monkeypatch.setattr(shards, "RESIDENT_BYTES", 0)
     many = prepared(*folders, "many")[0]["source_train"]
     assert len(many.shards) > 5
     assert torch.equal(many.batch(indices, cpu).images, expected.images)
 
 
 @pytest.mark.parametrize(
-    ("module", "limit"), [(folder_module, "MAX_IMAGES"), (folder_module, "MAX_CLASSES"), (image_module, "MAX_PIXELS")]
+    ("module", "limit"), [(table_module, "MAX_IMAGES"), (table_module, "MAX_CLASSES"), (image_module, "MAX_PIXELS")]
 )
 def test_limits_are_refused(folders, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 2)
@@ -260,7 +195,7 @@ def test_a_failed_download_leaves_nothing_and_says_where_files_go(data_root, mon
     monkeypatch.setattr("torchvision.datasets.USPS", half_download)
     with pytest.raises(UserError, match=f"connection lost.*usps.bz2 and usps.t.bz2 under {data_root}"):
         NAMED["usps"].read()
-    assert not list(data_root.iterdir())
+    assert not list(data_root.glob("[!.]*"))
 
 
 @pytest.mark.data
@@ -282,9 +217,46 @@ def test_office_splits_have_the_papers_sizes():
 
 def test_a_domain_is_decoded_once_for_all_tasks_and_again_when_it_changes(folders, monkeypatch):
     read, (source, target) = [], folders
-    monkeypatch.setattr(domains, "decode", lambda path, *rest: read.append(path) or decode(path, *rest))
+    monkeypatch.setattr(Decoder, "__call__", lambda self, path: read.append(path) or self._read(path))
     prepared(source, target, "there"), prepared(target, source, "back")
     assert len(read) == len(set(read)) == 72
     photo(0, (8, 8)).convert("L").save(next(target.glob("one/*")))
     prepared(source, target, "there")
     assert len(read) == 72 + 36 and len(list(Path("cache/domains").glob("*/*"))) == 2
+
+
+@pytest.fixture
+def office_server(data_root, monkeypatch):
+    """Serves an archive of a three-image Office-31 on this machine, and counts the requests."""
+    write_digit_folder(Path("served/dslr/images"), 0, count=1)
+    for file in Path("served").rglob("*.png"):
+        Image.open(file).save(file.with_suffix(".jpg"))
+    archive, requests = Path(shutil.make_archive("office", "gztar", "served")).read_bytes(), []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(200), self.end_headers()
+            self.wfile.write(archive[:-20] if self.path == "/cut" else archive)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(named, "OFFICE_URL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(named, "OFFICE_SHA1", hashlib.sha1(archive).hexdigest())
+        monkeypatch.setitem(named.OFFICE_SIZES, "dslr", 3)
+        yield requests
+        server.shutdown()
+
+
+def test_office_is_downloaded_once_by_several_at_a_time(office_server):
+    with ThreadPoolExecutor(3) as pool:
+        (folder,) = set(pool.map(named.office_folder, ["dslr"] * 3))
+    assert len(office_server) == 1 and len(list(folder.glob("*/*.jpg"))) == 3
+
+
+def test_a_download_with_another_checksum_is_not_kept(office_server, data_root, monkeypatch):
+    monkeypatch.setattr(named, "OFFICE_URL", named.OFFICE_URL + "cut")
+    with pytest.raises(UserError, match=r"checksum.*office31/dslr/images"):
+        named.office_folder("dslr")
+    assert not list(data_root.glob("*office31*"))

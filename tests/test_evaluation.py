@@ -13,7 +13,6 @@ from srouda_core.data.shards import ImageSet
 from srouda_core.evaluation.robustness import measure_robustness
 from srouda_core.evaluation.statistics import paired_p_value, wilson
 from srouda_core.evaluation.trial import Trial, seeded_sample
-from srouda_core.training.familiarity import unfamiliar_share
 
 
 class Rigged(nn.Module):
@@ -112,13 +111,3 @@ def test_by_hand_gives_the_runs_figures(trained, tmp_path):
         "metrics.json",
     )
     assert metrics_of(tmp_path).items() <= metrics_of(trained).items()
-
-
-def test_images_of_no_source_class_are_counted():
-    centres, labels = torch.eye(8, 32) + 0.1, torch.arange(300) % 5
-    source = centres[labels] + 0.05 * torch.randn(300, 32)
-    target = centres[torch.arange(400) % 8] + 0.1 * torch.randn(400, 32)
-    assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 < 5]) == 0
-    # Strangers as near as a wrong class fall on both sides of the median; those further off all count.
-    assert 0.3 < unfamiliar_share(source, labels, target[torch.arange(400) % 8 >= 5]) < 0.7
-    assert unfamiliar_share(source, labels, target[torch.arange(400) % 8 >= 5] - 0.1) > 0.9

@@ -18,14 +18,14 @@ from srouda_core.data.augment import augment, mask_patches, weakened
 from srouda_core.methods import losses, meta
 from srouda_core.methods.base import Setup, method_class
 from srouda_core.methods.generalisation.diva import gaussian_kl
-from srouda_core.methods.neighbours import Propagation
+from srouda_core.methods.neighbours import target_labels
 from srouda_core.methods.students.dial import DialTerms
 from srouda_core.methods.students.rfa import gram_loss
 from srouda_core.methods.table import STUDENTS, TEACHERS
 from srouda_core.methods.teachers.mdd import Disparity
 from srouda_core.methods.views import PixelViews
 from srouda_core.models.classifier import Outputs
-from srouda_core.training.trainer import new_model
+from srouda_core.training.building import new_model
 
 approx = pytest.approx
 END = torch.tensor(1.0)  # of training
@@ -37,7 +37,14 @@ def outputs(count, width=128, classes=10):
 
 def method_of(entry, *assignments):
     settings, data = (
-        settings_with("pretrain.batch=6", "self_train.batch=6", "precision=fp32", "pretrain.alignment=1", *assignments),
+        settings_with(
+            "self_train.rehearse=0",
+            "pretrain.batch=6",
+            "self_train.batch=6",
+            "precision=fp32",
+            "pretrain.alignment=1",
+            *assignments,
+        ),
         small_task(),
     )
     model, teacher, robust = (new_model(settings, data, True).cpu() for _ in range(3))
@@ -176,11 +183,13 @@ def test_students_put_their_terms_on_the_right_images(name):
 
 def test_a_small_target_borrows_source_images_with_their_true_labels():
     method = method_of(STUDENTS["uda-at"], "self_train.borrow=0.5", "self_train.soft_labels=false").eval()
-    method.view, method.adversary.forward = lambda batch: batch.images, lambda images, *_: 1 - images
+    method.view, method.adversary.forward = lambda batch, _=None: batch.images, lambda images, *_: 1 - images
     assert {name: stream.batch for name, stream in method.streams.items()} == {"target": 4, "borrowed": 2}
-    assert method.settings.borrowed(min(method.settings.usual_images)) == method.settings.borrowed(10**6) == 0
+    enough = method_of(STUDENTS["uda-at"], "self_train.borrow=0.5", "self_train.usual_images=[48, 100]")
+    assert list(enough.streams) == ["target"]
     batches = {
-        name: images.batch(torch.arange(size), torch.device("cpu")) for name, (images, size) in method.streams.items()
+        name: images.batch(torch.arange(size), torch.device("cpu"))
+        for name, (images, size, _) in method.streams.items()
     }
     target, borrowed = batches["target"], batches["borrowed"]
     labels = torch.cat([method.views.classifier.eval()(target.images).argmax(1), borrowed.labels])
@@ -218,13 +227,13 @@ def test_meta_losses_move_the_teacher_the_right_way():
     assert not first_class_rises(meta.scalar_meta_loss(logits, torch.tensor(-0.1)))
 
 
-def test_propagation_mends_stray_labels_in_unbalanced_clusters():
+def test_target_labels_follow_shifted_unbalanced_clusters_and_give_none_to_an_absent_class():
+    centres, known = torch.randn(4, 64), torch.arange(120) % 4
     labels = torch.tensor([0] * 150 + [1] * 15 + [2] * 35)
-    features, noisy = torch.randn(3, 16)[labels] + 0.2 * torch.randn(200, 16), labels.clone()
-    noisy[::10] = (noisy[::10] + 1) % 3
-    propagation = Propagation(features, 10, 4)
-    propagation.spread(8 * F.one_hot(noisy, 4).float())
-    assert torch.equal(propagation.labels.argmax(1), labels)
+    source = centres[known] + 0.5 * torch.randn(120, 64)
+    target = 0.5 * centres[labels] + 0.7 * torch.randn(3, 64)[labels] + 0.8 * torch.randn(200, 64)
+    assert (torch.cdist(target, centres).argmin(1) != labels).sum() > 5
+    assert torch.equal(target_labels(source, known, target, 4, 10).argmax(1), labels)
 
 
 def test_rma_blacks_out_a_quarter_of_whole_patches():

@@ -59,7 +59,7 @@ def checkout():
         Path(name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, name)
     for assignment in QUICK_VALUES:
-        edit(assignment.split("=")[0], int(assignment.split("=")[1]))
+        edit(assignment.split("=")[0], json.loads(assignment.split("=")[1]))
     edit("grid.rows", [{"name": "srouda", "teacher": "mdd", "student": "srouda"}])
     for command in (
         "init -q",
@@ -137,14 +137,16 @@ def test_only_what_a_change_affects_reruns(checkout):
     assert Path("out/students/mnist5k-optdigits/srouda/0/model.safetensors").exists()
 
 
-def test_a_changed_image_reruns_a_task_of_folders(checkout, folders):
+def test_a_changed_image_behind_a_link_reruns_a_task_of_folders(checkout, folders):
     edit("grid.tasks", [{"name": "mine", "source": "source", "target": "target"}])
     assert "folders: add `mine: source`" in shell("dvc", "repro", "prepare", status=255)
+    (folders[1] / "one").rename("elsewhere")
+    (folders[1] / "one").symlink_to(Path("elsewhere").absolute())
     edit("folders", {"first": "source", "second": "target"})
     assert repro("prepare") == ["watch", "watch", "prepare"]
-    assert repro("prepare") == []
+    assert repro("prepare") == ["watch", "watch"]
     Image.new("L", (8, 8), 7).save(next(folders[1].glob("one/*")))
-    assert repro("prepare") == ["watch", "prepare"]
+    assert repro("prepare") == ["watch", "watch", "prepare"]
 
 
 @pytest.mark.parametrize("name", STAGES)

@@ -6,9 +6,10 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import QUICK, ROOT, cli, metrics_of, read_json
+from PIL import Image
+from support import QUICK, ROOT, cli, linear_profile, metrics_of, read_json
 
-from srouda_core import predict
+from srouda_core import load_model, predict
 from srouda_core.data.prepared import TrainingData
 from srouda_core.evaluation.records import RunMetrics
 from srouda_core.training.records import History, Snapshot
@@ -64,6 +65,14 @@ def test_the_stages_take_up_its_outputs():
     assert "Robust accuracy" in Path("out/report.html").read_text()
     assert holds(metrics_of(Path(f"out/evaluations/{task}/srouda/0"))["setup"], metrics_of(Path("run"))["setup"])
     cli("self-train", *QUICK), cli("pretrain", *QUICK)
+
+
+def test_its_model_reads_deep_and_profiled_images_as_it_did_and_knows_that_it_trained_on_them():
+    for file in Path("target").glob("*/*.png"):  # 0.3.0 ignored the profile, so these had the same hashes
+        Image.open(file).convert("RGB").save(file, icc_profile=linear_profile())
+    cli("evaluate", "--model", "run/model.safetensors", "--target", "target", "--out", "metrics.json")
+    assert metrics_of(Path())["n"] == metrics_of(Path("run"))["n"]
+    assert load_model("run/model.safetensors").ranges["uint16"] == (0, 65535)
 
 
 def test_run_goes_on_in_its_folder():

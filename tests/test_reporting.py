@@ -55,7 +55,10 @@ def test_the_verdict_follows_the_evidence(evaluation):
 def test_small_differences_are_called_noise(evaluation):
     reference = Result("t", "srouda", [evaluation])
     assert "p = 0.250, noise" in Result("t", "a", [with_fallen(evaluation, 3)]).against(reference)
-    assert "real" in Result("t", "b", [with_fallen(evaluation, 30)]).against(reference)
+    one_seed = Result("t", "b", [with_fallen(evaluation, 30)]).against(reference)
+    assert "one seed" in one_seed and "real" not in one_seed
+    reference = Result("t", "srouda", [evaluation, with_fallen(evaluation, 1)])
+    assert "real" in Result("t", "b", [with_fallen(evaluation, 30), with_fallen(evaluation, 31)]).against(reference)
     assert "spread" in Result("t", "c", [evaluation, with_fallen(evaluation, 60)]).against(reference)
 
 

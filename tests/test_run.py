@@ -7,11 +7,14 @@ import shutil
 import sys
 import sysconfig
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 from support import QUICK, ROOT, cli, metrics_of, photo, shell, write_digit_folder
 
@@ -52,7 +55,9 @@ def test_without_labels_nothing_is_called_accuracy(quick_run, tmp_path):
 def test_evaluating_on_the_training_folder_leaves_its_training_images_out(quick_run, folders):
     quick_run()
     output = cli("evaluate", "--model", "out/model.safetensors", "--target", folders[1], "--out", "metrics.json")
-    assert metrics_of(Path())["n"] == metrics_of(Path("out"))["n"] == 7 and "29 image(s) were in" in output
+    assert (
+        metrics_of(Path())["n"] == (held := metrics_of(Path("out"))["n"]) and f"{36 - held} image(s) were in" in output
+    )
 
 
 def test_users_text_stays_text(quick_run, tmp_path):
@@ -92,7 +97,7 @@ def test_two_classes_of_two_photos_with_weights_from_files(quick_run):
         photo(index).save(folder / f"{index}.jpg")
     save_file(build_backbone("resnet18", 3, 32).module.state_dict(), "start.safetensors")
     small = ["--set", "data.size=64", "--set", "model.resolution=32", "--set", "pretrain.backbone=convnet"]
-    assert "taken as photos at 3×64×64" in quick_run("--weights", "start.safetensors", *small, source="a", target="b")
+    assert "at 3×64×64" in quick_run("--weights", "start.safetensors", *small, source="a", target="b")
     assert load_model("out/model.safetensors")(torch.rand(1, 3, 64, 64)).shape == (1, 2)
 
 
@@ -194,9 +199,11 @@ def test_the_wheel_works_in_a_new_environment(folders):
     shell("env/bin/srouda", "run", "--source", "source", "--target", "target", "--out", "out", *QUICK)
     shell("env/bin/srouda", "predict", "out/model.safetensors", "target", "--out", "labels.csv")
     shell("env/bin/srouda", "export", "out/model.safetensors", "--out", "model.onnx")
+    import onnx
     import onnxruntime
 
     metadata = onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map
+    assert {entry.domain: entry.version for entry in onnx.load("model.onnx").opset_import}[""] == 20
     assert json.loads(metadata["classes"]) == ["one", "two", "zero"] and len(rows_of("labels.csv")) == 36
 
 
@@ -222,3 +229,21 @@ def test_a_checkpoint_of_format_1_opens():
     model = load_model("old.safetensors")
     assert (model.classes, model.input_shape, model.training) == (["a", "b"], (1, 32, 32), False)
     assert model(torch.rand(1, 1, 32, 32)).tolist() == [[1, 2]]
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 2**40) | st.floats() | st.text(max_size=4), st.lists, max_leaves=4
+)
+
+
+@settings(max_examples=150)
+@given(st.data(), JSON)
+def test_any_record_of_a_checkpoint_opens_or_is_called_damaged(trained, data, value):
+    record, tensors = ModelRecord.read(trained / "model.safetensors")
+    fields = {"kind": "model", **record.model_dump(mode="json")}
+    part = data.draw(st.sampled_from([fields, fields["architecture"], fields["architecture"], fields["intake"]]))
+    part[data.draw(st.sampled_from(sorted(part)))] = value
+    save_file(tensors, "any", {"srouda": json.dumps(fields)})
+    with suppress(UserError):
+        model = load_model("any")
+        assert model(torch.rand(2, *model.input_shape)).shape == (2, 10)

@@ -1,11 +1,13 @@
 import codecs
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import CLI, cli, parse_overrides, settings_with, shell
 
+from srouda_core import load_model
 from srouda_core.config.names import parse_eps
 from srouda_core.config.params import Cell, Params, shipped, shipped_path
 from srouda_core.config.schema import KINDS, Workload
@@ -73,6 +75,14 @@ def test_any_value_is_taken_or_refused_with_a_message(key, text):
         ("eps: 0.1\neps: 0.2", "duplicate key"),
         ("[1, 2]", "key: value"),
         ("a: &a [*a]", "limit"),
+        pytest.param(
+            "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)),
+            "limit",
+            id="merges",
+        ),
+        ("effort: 1e308", "effort: .*less than"),
+        pytest.param("pretrain: {steps: %s}" % ("9" * 400), "pretrain.steps", id="long number"),
+        pytest.param("eps: " + "9" * 5000, "not valid YAML", id="longer number"),
         pytest.param("#" * 2**21, "limit of 1 MB", id="huge"),
     ],
 )
@@ -111,7 +121,7 @@ def test_the_schedule_suits_the_data_and_the_device(images, on_gpu, steps):
 
 
 @pytest.mark.parametrize("preset", ["fast", "paper"])
-def test_every_shipped_variant_is_valid_and_digits_never_flip(preset):
+def test_every_shipped_variant_is_valid_and_digits_flip_only_if_measured(preset):
     params = Params.load(overrides={"preset": preset})
     for kind in KINDS:
         for group in ("teachers", "students"):
@@ -138,3 +148,54 @@ def test_params_yaml_stays_short():
 @pytest.mark.parametrize("name", shipped()["tables"])
 def test_every_ready_grid_is_valid(name):
     assert Params(shipped() | {"grid": shipped()["tables"][name]}, {}).grid().rows
+
+
+def test_null_on_the_command_line_is_the_recipes_value_or_the_default():
+    content = "effort: 2\neps: 0.1\npretrain: {steps: 7, rma: 0.5, augment: {zoom: 0}}\nevaluate: {limit: 5}"
+    keys = ["effort", "eps", "pretrain.steps", "pretrain.rma", "pretrain.augment", "evaluate.limit"]
+    assert load(content, *(f"{key}=null" for key in keys)).settings("digits") == settings_with()
+
+
+def test_a_misspelt_key_in_the_clones_own_file_is_refused(monkeypatch):
+    Path("clone.yaml").write_text(shipped_path().read_text() + "\nefort: 2\n")
+    monkeypatch.setattr("srouda_core.config.params.shipped_path", lambda: Path("clone.yaml"))
+    with pytest.raises(UserError, match=r"efort: unknown key\. Did you mean 'effort'"):
+        shipped.__wrapped__()
+
+
+def test_a_mistyped_timm_tag_is_refused(quick_run):
+    assert "Did you mean 'resnet18.tv_in1k'" in quick_run("--set", "model.backbone=resnet18.tv_in1", status=2)
+
+
+def test_teacher_weights_are_used_or_refused(quick_run):
+    quick_run()
+    quick_run("--teacher-weights", "out/teacher.safetensors", "--set", "pretrain.steps=0", out="again")
+    first, second = (load_model(f"{out}/teacher.safetensors").network.backbone[0].weight for out in ("out", "again"))
+    assert first.equal(second)
+    other = ["--set", "model.backbone=lenet", "--teacher-weights", "out/teacher.safetensors"]
+    assert "does not fit" in quick_run(*other, out="other", status=2)
+
+
+WORDS = [
+    *":,[]{}-?#|>'\"\n\n  ",
+    ": ",
+    "&a ",
+    "*a",
+    "<<: ",
+    "!!int ",
+    "!!set ",
+    "null",
+    "1e999",
+    "9" * 5000,
+    "2025-13-45",
+    "0",
+    "-1",
+]
+WORDS += [*shipped(), "steps", "fast", "all", "digits", "augment", "mdd", "tasks", "rows", "name"]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(WORDS), max_size=14).map("".join))
+def test_any_params_file_is_taken_or_refused_with_a_message(content):
+    with suppress(UserError):
+        assert load(content).grid().rows

@@ -40,10 +40,11 @@ from srouda_core.models.backbones import build_backbone
 from srouda_core.models.classifier import Classifier
 from srouda_core.models.frozen import Frozen
 from srouda_core.training import loop as loop_module
+from srouda_core.training.building import new_model
 from srouda_core.training.loop import Loop
 from srouda_core.training.records import TrainingState
 from srouda_core.training.sampler import Sampler
-from srouda_core.training.trainer import Trainer, new_model
+from srouda_core.training.trainer import Trainer
 
 # The command line, saving after every step.
 EAGER = f"""
@@ -161,7 +162,16 @@ def test_two_processes_train_resume_and_agree(trained, monkeypatch):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    steps = ["--set", "pretrain.steps=120", "--set", "self_train.steps=150", "--set", "evaluate.sample=8"]
+    steps = [
+        "--set",
+        "pretrain.steps=120",
+        "--set",
+        "self_train.steps=150",
+        "--set",
+        "pretrain.measure=false",
+        "--set",
+        "evaluate.sample=8",
+    ]
     if torch.cuda.device_count() == 1:  # each process needs a GPU of its own
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [*launch, "eager.py", "run", "--source", "mnist5k", "--target", "optdigits", "--out", "out", *steps]

@@ -12,13 +12,14 @@ from typing import Any
 
 from ..errors import UserError
 from ..evaluation.records import Metrics
+from ..hardware import pick_device
 from ..reporting.published import published
 from .steps import STEPS_A_ROUND
 from .timing import OURS, Timing, comparison, in_turn, seconds_of
 
 AUTHORS_STEPS = 20_000
 # The shortest schedule that we found to pass the paper's MNIST→USPS result on three seeds.
-SHORTEST = ("--set", "pretrain.steps=250", "--set", "self_train.steps=100")
+SHORTEST = ("--set=pretrain.steps=250", "--set=self_train.steps=100", "--set=pretrain.measure=false")
 SHORTEST_SEEDS = (0, 1, 2)
 
 
@@ -43,6 +44,7 @@ def run_row(
     for seed in seeds:
         with TemporaryDirectory() as out:
             command = [*cli, "run", "--source=mnist", "--target=usps", f"--out={out}", f"--seed={seed}", *options]
+            command.append(f"--device={pick_device()}")
             seconds.append(seconds_of(partial(call, command)))
             shares = Metrics.read_json(Path(out, "metrics.json")).shares
             results.append([100 * shares["clean"], 100 * shares["pgd20"]])

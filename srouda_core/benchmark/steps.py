@@ -18,8 +18,8 @@ from ..methods.base import Setup
 from ..methods.students.srouda import SRoUDA
 from ..methods.views import PixelViews
 from ..models.classifier import Classifier
+from ..training.building import new_model
 from ..training.loop import Loop
-from ..training.trainer import new_model
 from .timing import OURS, comparison, in_turn, operations_of
 
 SHAPE = (1, 32, 32)

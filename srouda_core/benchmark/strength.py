@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 
 from ..attacks.named import CW_STEPS, attack
 from ..attacks.verdict import exact_logits
+from ..data.shards import ImageSet
 from ..errors import UserError
 from ..evaluation.trial import seeded_sample
-from ..evaluation.unseen import unseen_images
+from ..evaluation.unseen import on_unseen_images
 from ..hardware import chunk_size, pick_device, seeded
 from ..models.checkpoint import read_checkpoint
 from ..progress import Progress
@@ -66,9 +66,11 @@ def strength_rows(
     file: Path, target: str, budgets: Sequence[float], limit: int, progress: Progress
 ) -> list[dict[str, Any]]:
     checkpoint, device = read_checkpoint(file), pick_device()
-    with TemporaryDirectory() as scratch:
-        images = unseen_images(checkpoint, target, Path(scratch), progress)
+
+    def rows(images: ImageSet) -> list[dict[str, Any]]:
         batch = images.batch(seeded_sample(images, limit, 0), device)
         if batch.labels is None:
             raise UserError(f"--target: {target} has no labels. Name images in class folders.")
         return [row for eps in budgets for row in _rows(checkpoint.model.to(device), batch.images, batch.labels, eps)]
+
+    return on_unseen_images(checkpoint, target, rows, progress)

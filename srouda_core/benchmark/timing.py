@@ -28,7 +28,7 @@ class Timing:
 
 
 def seconds_of(work: Work) -> float:
-    wait: Work = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait: Work = torch.accelerator.synchronize if pick_device().type != "cpu" else lambda: None
     wait()
     started = perf_counter()
     work()
@@ -37,7 +37,7 @@ def seconds_of(work: Work) -> float:
 
 
 def _peak_megabytes(work: Work) -> float | None:
-    if torch.cuda.is_available():
+    if pick_device().type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         work()

@@ -1,27 +1,37 @@
 """The names that settings may use. Known without importing torch, so that a mistake is refused at once."""
 
+import os
 import re
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, suggestion
-from ..files import METHOD_TABLE
+from ..files import METHOD_TABLE, RUN_MARKER
 
 COLOURED_DIGITS = tuple(f"mnistcolor{index}" for index in range(10))
 DOMAINS = ("mnist5k", "optdigits", "mnist", "usps", "svhn", "cifar10", "stl10", "amazon", "webcam", "dslr")
+NAMED_PREFIX = "named:"
 OWN_BACKBONES = ("convnet", "dtn", "lenet", "conv_bn_pool_2")
 MAX_ATTACK_STEPS = 10_000
 
 
-def is_named(domain: str) -> bool:
-    return domain in DOMAINS + COLOURED_DIGITS
+def named_domain(domain: str) -> str | None:
+    """The public data set that this spelling means, if any."""
+    name = domain.removeprefix(NAMED_PREFIX)
+    return name if name in DOMAINS + COLOURED_DIGITS else None
 
 
 def check_domain(domain: str, key: str) -> str:
-    if not is_named(domain) and not (domain and Path(domain).expanduser().exists()):
+    exists = bool(domain) and os.path.exists(os.path.expanduser(domain))  # noqa: PTH110, PTH111 (never raises)
+    if not named_domain(domain) and not exists:
         raise UserError(
             f"{key}: '{domain}' is neither a known domain nor a path that exists. {suggestion(domain, DOMAINS)}"
+        )
+    if named_domain(domain) == domain and exists and not Path(domain, RUN_MARKER).exists():
+        raise UserError(
+            f"{key}: '{domain}' is both yours and a public data set. "
+            f"Write ./{domain} for yours, or {NAMED_PREFIX}{domain} for the data set."
         )
     return domain
 
@@ -34,7 +44,7 @@ def method_names(table: str) -> list[str]:
 
 
 def check_attack(name: str) -> str:
-    pgd = re.fullmatch(r"pgd([1-9][0-9]*)", name)
+    pgd = re.fullmatch(r"pgd([1-9][0-9]{0,99})", name)
     if pgd and int(pgd[1]) > MAX_ATTACK_STEPS:
         raise UserError(f"'{name}' takes more than the limit of {MAX_ATTACK_STEPS:,} steps. Ask for fewer.")
     if not pgd and name not in ("fgsm", "cw", "apgd", "autoattack"):

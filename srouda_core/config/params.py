@@ -1,20 +1,22 @@
 """Reads params files and layers them into settings."""
 
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import NoneType
+from typing import Any, NamedTuple, get_args
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
 from ..errors import UserError, suggestion
 from ..files import CORE
-from .names import check_domain, is_named
+from .choices import Choices
+from .names import check_domain, named_domain
 from .schema import KINDS, Effort, Generalisation, Grid, Kind, Settings, Task, Workload
 
 Tree = dict[str, Any]
@@ -22,24 +24,35 @@ Tree = dict[str, Any]
 MAX_PARAMS_BYTES = 1 << 20
 MAX_PARAMS_VALUES = 200_000
 SETTING_KEYS = tuple(key for key in Settings.model_fields if key != "seed")
+TOP_KEYS = (*SETTING_KEYS, "grid", "folders", "recipes", "dial", "dial_flags", "teachers", "students", "tables")
 # What each kind of variant may change: DVC would miss any other change, or apply it to the wrong stage.
 VARIANT_KEYS = {"teachers": ("pretrain", "model", "effort"), "students": ("self_train", "model", "eps", "effort")}
 
 
+def _check_size(root: Any, origin: str) -> None:
+    """Before any value is built: aliases and merge keys can make a small file huge, or endless."""
+    pending = [root]
+    for _ in range(MAX_PARAMS_VALUES):
+        if not pending:
+            return
+        node = pending.pop()
+        children = node if isinstance(node, tuple) else getattr(node, "value", None)
+        pending += children if isinstance(children, list | tuple) else ()
+        if len(pending) > MAX_PARAMS_VALUES:
+            break
+    raise UserError(f"{origin} expands to more than the limit of {MAX_PARAMS_VALUES:,} values. Use fewer aliases.")
+
+
 def parse_yaml(content: bytes | str, origin: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
     try:
-        tree = YAML(typ="safe", pure=True).load(content)
-    except (YAMLError, RecursionError) as error:
-        raise UserError(f"{origin} is not valid YAML: {error}") from None
-    pending, seen = [tree], 0
-    while pending:  # aliases can make a small file huge, or endless
-        value, seen = pending.pop(), seen + 1
-        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-        if seen > MAX_PARAMS_VALUES:
-            raise UserError(
-                f"{origin} expands to more than the limit of {MAX_PARAMS_VALUES:,} values. Use fewer aliases."
-            )
-    return tree
+        root = yaml.compose(content)
+        _check_size(root, origin)
+        return root and yaml.constructor.construct_document(root)
+    except UserError:
+        raise
+    except Exception as error:  # its constructors pass on whatever int, float and date raise
+        raise UserError(f"{origin} is not valid YAML: {str(error)[:600]}") from None
 
 
 def read_params(path: Path) -> Tree:
@@ -58,12 +71,14 @@ def shipped_path() -> Path:
 @cache
 def shipped() -> Tree:
     recipes = {file.stem: read_params(file) for file in sorted((CORE / "config/recipes").glob("*.yaml"))}
-    return merge({"recipes": recipes}, read_params(shipped_path()))
+    tree = read_params(shipped_path())
+    _only_known(tree, TOP_KEYS, f"{shipped_path()}: ")
+    return merge({"recipes": recipes}, tree)
 
 
 def _mapping(value: Any, key: str) -> Tree:
     if not isinstance(value, dict | None):
-        raise UserError(f"{key} must hold `key: value` lines, not {value!r}.")
+        raise UserError(f"{key} must hold `key: value` lines, not {reprlib.repr(value)}.")
     return value or {}
 
 
@@ -76,6 +91,21 @@ def merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> Tree:
         elif value is not None or key not in merged:
             merged[key] = value
     return merged
+
+
+def _reset(chosen: Tree, overrides: Tree, recipe: Any, default: Any, schema: Any) -> Tree:
+    """An override of null undoes the file's value and the row's: the recipe's value holds, or else the default."""
+    chosen, fields = dict(chosen), getattr(schema, "model_fields", {})
+    recipe, default = (layer if isinstance(layer, dict) else {} for layer in (recipe, default))
+    for key in overrides.keys() & fields.keys():
+        value, kind = overrides[key], fields[key].annotation
+        if value is None and hasattr(kind, "model_fields"):
+            value = dict.fromkeys(kind.model_fields)
+        if isinstance(value, dict) and isinstance(chosen.get(key), dict):
+            chosen[key] = _reset(chosen[key], value, recipe.get(key), default.get(key), kind)
+        elif value is None and key != "seed":
+            chosen[key] = None if key in recipe or NoneType in get_args(kind) else default.get(key)
+    return chosen
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
@@ -113,12 +143,12 @@ def _explain(schema: Any, error: Any) -> str:
     if error["type"] in ("extra_forbidden", "invalid_key"):
         for part in error["loc"][:-1]:
             schema = schema.__args__[0] if isinstance(part, int) else schema.model_fields[part].annotation
-        return f"{key}: unknown key. {suggestion(str(error['loc'][-1]), schema.model_fields)}"
+        return f"{key}: unknown key. {suggestion(str(error['loc'][-1]), getattr(schema, 'model_fields', ()))}"
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}"
     if error["type"] == "missing":
         return f"{key}: missing. Add it."
-    return f"{key}: {error['msg']}, not {error['input']!r}."
+    return f"{key}: {error['msg']}, not {reprlib.repr(error['input'])}."
 
 
 def _only_known(keys: Iterable[Any], known: Iterable[str], prefix: str = "") -> None:
@@ -151,8 +181,8 @@ class Params:
         if path is None and local.is_file() and not local.samefile(shipped_path()):
             path = local
         user = read_params(path) if path else {}
-        _only_known(user, shipped(), f"{path}: ")
-        params = cls(merge(shipped(), user), overrides or {})
+        _only_known(user, TOP_KEYS, f"{path}: ")
+        params = cls(merge(dict.fromkeys(TOP_KEYS) | shipped(), user), overrides or {})
         params._check_variants()
         for kind in KINDS:
             params.settings(kind)
@@ -169,8 +199,9 @@ class Params:
             raise UserError(f"{key}: '{name}' is not under `{group}`. {suggestion(str(name), map(str, known))}")
         return _mapping(known[name], f"{group}.{name}")
 
-    def settings(self, kind: Kind, cell: Cell | None = None, workload: Workload | None = None) -> Settings:
-        """The recipe, then the user's values, the row and the overrides."""
+    def settings(self, choices: Kind | Choices, cell: Cell | None = None, workload: Workload | None = None) -> Settings:
+        """The recipe, then what was measured, the user's values, the row and the overrides."""
+        choices = Choices(kind=choices) if isinstance(choices, str) else choices
         teacher, student = (cell.teacher, cell.student) if cell else (None, None)
         variants = {
             "pretrain": dict(self._layer("teachers", teacher, "teacher")) if teacher else {},
@@ -183,13 +214,15 @@ class Params:
         chosen = reduce(merge, [own, *variants.values(), self.overrides])
         recipes = self._layer("recipes", chosen["preset"], "preset")
         _only_known(recipes, ["all", *KINDS], f"recipes.{chosen['preset']}.")
-        parts = [_mapping(recipes.get(part), f"recipes.{chosen['preset']}.{part}") for part in ("all", kind)]
-        recipe = merge(*parts)
+        parts = [_mapping(recipes.get(part), f"recipes.{chosen['preset']}.{part}") for part in ("all", choices.kind)]
+        chosen = _reset(chosen, self.overrides, merge(*parts), shipped(), Settings)
+        # The user's values fill the recipe's gaps, and win again after the choices.
+        recipe = choices.applied_to(validate(Settings, merge(merge(*parts), chosen)).model_dump())
         settings = validate(Settings, merge(recipe, chosen))
         # Effort scales the recipe's schedule; steps that the user names are taken as given.
         scaled = {}
         for stage, effort in efforts.items():
-            if chosen[stage]["steps"] is None:
+            if chosen[stage].get("steps") is None:
                 training = getattr(settings, stage)
                 fit = training.effort_for(workload) if workload else 1
                 scaled[stage] = {"steps": round(training.steps * settings.effort * effort * fit)}
@@ -232,7 +265,7 @@ class Params:
         watched = [Path(folder).resolve() for folder in folders.values()]
         for task in self.grid().tasks:
             for domain in filter(None, (task.source, task.target, task.target_test)):
-                if not is_named(domain) and not any(Path(domain).resolve().is_relative_to(top) for top in watched):
+                if not named_domain(domain) and not any(Path(domain).resolve().is_relative_to(top) for top in watched):
                     raise UserError(
                         f"folders: add `{task.name}: {domain}`, or a folder above it, so that DVC sees its changes."
                     )

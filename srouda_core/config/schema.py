@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ..errors import UserError, suggestion
-from .names import check_attack, method_names, parse_eps
+from .names import MAX_ATTACK_STEPS, check_attack, method_names, parse_eps
 
 Kind = Literal["digits", "thumbnails", "photos"]
 Shape = tuple[int, int, int]  # channels, height, width
+Ranges = dict[str, tuple[float, float]]  # for each sample type of over 8 bits, the values that are black and white
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
@@ -33,12 +34,14 @@ def _whole(value: Any) -> Any:
 
 
 Eps = Annotated[float, BeforeValidator(parse_eps)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=2**32)]
 Positive = Annotated[Count, Field(ge=1)]
 BatchSize = Annotated[Count, Field(ge=2, le=65_536)]
 Side = Annotated[Count, Field(ge=16, le=1024)]
-Weight = Annotated[float, Field(ge=0)]
+Weight = Annotated[float, Field(ge=0, le=1e12)]
+Factor = Annotated[float, Field(gt=0, le=1e4)]
 Share = Annotated[float, Field(ge=0, le=1)]
+OffUnlessGiven = Annotated[Share, BeforeValidator(lambda value: 0 if value is None else value)]
 Seed = Annotated[Count, Field(lt=2**32)]
 # Names become folders and words of a command line.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]*$")]
@@ -58,7 +61,7 @@ class Section(BaseModel):
 
 class Data(Section):
     kind: Kind | None
-    size: Side
+    size: Side | None
     protocol: Literal["inductive", "transductive"]
 
 
@@ -79,11 +82,14 @@ class Augment(Section):
     stroke: Share
     colour: Share
     flip: bool
+    invert: OffUnlessGiven = 0
+    light: OffUnlessGiven = 0
+    texture: OffUnlessGiven = 0
 
 
 class Optimiser(Section):
     optimiser: Literal["adamw", "adam", "sgd", "muon"]
-    lr: Annotated[float, Field(gt=0)]
+    lr: Factor
     backbone_lr: Weight
     weight_decay: Weight
     schedule: Literal["one-cycle", "inverse", "constant"]
@@ -92,7 +98,7 @@ class Optimiser(Section):
 class Training(Optimiser):
     steps: Count
     usual_images: Annotated[list[Positive], Field(min_length=2, max_length=2)]
-    gpu_effort: Annotated[float, Field(gt=0)]
+    gpu_effort: Factor
     batch: BatchSize
     augment: Augment
 
@@ -106,12 +112,16 @@ class Pretrain(Training):
     method: Annotated[str, _method_of("TEACHERS")]
     backbone: str
     weights: str
+    measure: bool
+    resolution: Side | None
     frozen: bool
-    bottleneck: Count
+    balance: Share
+    debias: Weight
+    bottleneck: Annotated[Count, Field(le=16_384)]
     alignment: Weight
     target_augment: Share
     rma: Share
-    rma_patch: Positive
+    rma_patch: Annotated[Positive, Field(le=1024)]
     consistency: Weight
     confidence: Share
     neighbours: Annotated[Count, Field(le=100)]
@@ -121,7 +131,8 @@ class SelfTrain(Training):
     method: Annotated[str, _method_of("STUDENTS")]
     source_batch: BatchSize
     borrow: Annotated[float, Field(ge=0, le=0.5)] | None
-    attack_steps: Positive
+    rehearse: Annotated[float, Field(ge=0, le=0.5)]
+    attack_steps: Annotated[Positive, Field(le=MAX_ATTACK_STEPS)]
     random_start: bool
     eps_margin: Eps
     eps_warmup: Share
@@ -137,11 +148,6 @@ class SelfTrain(Training):
     options: dict[str, Weight]
     snapshots: Annotated[Count, Field(le=100)]
 
-    def borrowed(self, target_images: int) -> int:
-        """Source images in each batch. A small target alone is soon learnt by heart."""
-        count = int(self.batch * (self.borrow or 0) * (1 - target_images / min(self.usual_images)))
-        return count if count >= 2 else 0
-
 
 class Evaluate(Section):
     attacks: Annotated[
@@ -156,7 +162,7 @@ class Evaluate(Section):
 
 
 class Effort(Section):
-    effort: Annotated[float, Field(gt=0)]
+    effort: Factor
 
 
 class Settings(Effort):

@@ -7,13 +7,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..config.schema import Augment
+from .appearance import APPEARANCES, uniform
 
 WARP_KNOTS = 5
 
 
 def _either_way(images: Tensor, most: float) -> Tensor:
     """One number in [−most, most] for each image."""
-    return images.new_empty(len(images), 1, 1, 1).uniform_(-most, most)
+    return uniform(images, -most, most)
 
 
 def _background(images: Tensor) -> Tensor:
@@ -71,14 +72,23 @@ def weakened(settings: Augment, share: float) -> Augment:
     return settings.model_copy(update={name: share * most for name, most in settings if name != "flip"})
 
 
+def for_target(settings: Augment, share: float, channels: int) -> Augment:
+    """Target images have their own appearance already, and strokes can be told only on a plain, grey ground."""
+    plain = channels == 1 and not (settings.light or settings.texture)
+    return weakened(settings, share).model_copy(update=dict.fromkeys([*APPEARANCES, *["stroke"] * (not plain)], 0))
+
+
 def augment(images: Tensor, settings: Augment) -> Tensor:
     # Strokes are bright on dark while they are changed, whichever way the image has them.
-    if settings.stroke and images.shape[1] == 1:
+    if settings.stroke:
         paper = _background(images).round()
         ink = _distort(_thicken((images - paper).abs(), settings.stroke), settings)
         images = (_rescan(ink, settings.stroke).clamp(0, 1) - paper).abs()
     else:
         images = _distort(images, settings)
+    for name, change in APPEARANCES.items():
+        if share := getattr(settings, name):
+            images = torch.where(uniform(images, 0, 1) < share, change(images), images)
     return (_recolour(images, settings.colour) if settings.colour else images).clamp_(0, 1)
 
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import median
@@ -14,21 +14,24 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
-from ..config.names import check_domain
-from ..config.schema import Kind, Shape
+from ..config.names import check_domain, named_domain
+from ..config.schema import Kind, Ranges, Shape
 from ..errors import UserError
-from ..files import code_fingerprint, file_fingerprint, fingerprint, remove, replacing
+from ..files import code_fingerprint, file_fingerprint, fingerprint, remove, replacing, stamps
 from ..progress import Progress
-from .folders import Listing, class_key, classes_of, list_images, some
-from .images import Pixels, decode, describe_failures, longer_side, read_each
+from .copies import Sketches, sketches_of
+from .folders import folder_table
+from .images import Decoder, Header, Pixels, describe_failures, headers_of, ranges_of, read_each
+from .label_files import file_table
 from .named import NAMED, OFFICE_SIZES, office_folder
 from .shards import write_shard
+from .table import UNLABELLED, Table, matched
 
 Indices = NDArray[np.int64]
 
-UNLABELLED = -1
 SMALL_SIDE = 64
 SHARD_BYTES = 1 << 26
+CHUNK_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -36,24 +39,35 @@ class Decoded:
     pixels: Pixels  # in memory or mapped from the cache, and for a named set at its own size
     shape: Shape
     labels: Indices  # UNLABELLED where an image has no class of the source's
-    official_test: NDArray[np.bool_] | None
+    splits: NDArray[np.str_]  # train, val or test where the domain says so, and else empty
     paths: list[Path] | None = None
+    is_users: bool = False
 
     @cached_property
     def hashes(self) -> Indices:
         return content_hashes(self.pixels)
 
-    def images(self, indices: Indices) -> torch.Tensor:
-        images = torch.from_numpy(np.ascontiguousarray(self.pixels[indices]))
-        return images if images.shape[1:] == self.shape else fitted(images.float(), self.shape).round().byte()
+    @property
+    def tickets(self) -> Indices:
+        """Hashes that stay the same when a colour image joins a grey domain."""
+        return content_hashes(self.pixels[:, :1])
 
-    def write(self, folder: Path, indices: Indices, labelled: bool) -> None:
+    def _chunks(self, indices: Indices) -> Iterator[torch.Tensor]:
+        size = max(1, CHUNK_BYTES // int(np.prod(self.shape)))
+        for start in range(0, len(indices), size):
+            images = torch.from_numpy(np.ascontiguousarray(self.pixels[indices[start : start + size]]))
+            yield images if images.shape[1:] == self.shape else fitted(images.float(), self.shape).round().byte()
+
+    def sketches(self) -> Sketches:
+        parts = map(sketches_of, self._chunks(np.arange(len(self.labels))))
+        return Sketches(*map(torch.cat, zip(*parts, strict=True)))
+
+    def write(self, folder: Path, indices: Indices, with_labels: bool) -> None:
         per_shard = max(1, SHARD_BYTES // int(np.prod(self.shape)))
         for number, start in enumerate(range(0, len(indices), per_shard)):
             chosen = indices[start : start + per_shard]
-            images = torch.cat([self.images(chosen[part : part + 2048]) for part in range(0, len(chosen), 2048)])
-            labels = torch.from_numpy(self.labels[chosen]) if labelled else None
-            write_shard(folder / f"{number:06d}.safetensors", images, labels)
+            labels = torch.from_numpy(self.labels[chosen]) if with_labels else None
+            write_shard(folder / f"{number:06d}.safetensors", torch.cat(list(self._chunks(chosen))), labels)
 
 
 def fitted(images: torch.Tensor, shape: Shape) -> torch.Tensor:
@@ -69,7 +83,7 @@ def content_hashes(pixels: Pixels) -> Indices:
     return np.frombuffer(digests, "<i8").astype(np.int64)
 
 
-def _all_read(failures: list[tuple[Path, Exception]]) -> None:
+def _all_read(failures: Sequence[tuple[Path, Any]]) -> None:
     if failures:
         raise UserError(f"{len(failures):,} image(s) cannot be read. Mend or remove:\n{describe_failures(failures)}")
 
@@ -87,94 +101,91 @@ class Domain:
     """A domain that has been found and listed, and not yet decoded."""
 
     def __init__(self, name: str, key: str, progress: Progress, source_classes: Sequence[str] = ()) -> None:
-        check_domain(name, key)
-        self.name, self.progress, self.named = name, progress, NAMED.get(name)
-        self.listing = Listing([], [])
+        known = named_domain(check_domain(name, key))
+        self.name, self.progress, self.named, self.is_users = known or name, progress, NAMED.get(known or ""), not known
+        self.table = Table(name, [])
         if self.named is None:
-            path = office_folder(name) if name in OFFICE_SIZES else Path(name).expanduser()
-            self.listing = list_images(path, source_classes, progress)
-
-    @property
-    def is_users(self) -> bool:
-        return self.named is None and self.name not in OFFICE_SIZES
+            path = office_folder(known) if known in OFFICE_SIZES else Path(name).expanduser()
+            self.table = folder_table(path, source_classes, progress) if path.is_dir() else file_table(path)
 
     def classes(self) -> list[str]:
-        return list(self.named.classes) if self.named else classes_of(self.listing, self.name)
+        return list(self.named.classes) if self.named else self.table.classes()
 
     def state(self) -> Any:
-        """Changes whenever a file does, without reading any."""
-        stats = [path.stat() if path.exists() else None for path in self.listing.paths]
-        stamps = [stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-        return [[path.absolute() for path in self.listing.paths], stamps]
+        """Changes whenever an image or a label does."""
+        return [self.name, [row[1:] for row in self.table.rows], self.table.numbers, stamps(self.table.paths)]
+
+    @cached_property
+    def _headers(self) -> list[Header]:
+        return headers_of(self.table.paths)
+
+    @property
+    def side(self) -> float:
+        """The longer side of the median file; 0 for a named set."""
+        return median([header.side for header in self._headers] or [0])
+
+    @property
+    def ranges(self) -> Ranges:
+        return ranges_of(self._headers)
 
     def kind(self) -> Kind:
-        if self.named:
-            return self.named.kind
-        sides = [side for _, side in read_each(longer_side, self.listing.paths) if isinstance(side, int)]
-        return "digits" if sides and median(sides) <= SMALL_SIDE else "photos"
+        """By size alone. It settles the input's size, and the recipe where nothing is measured."""
+        return self.named.kind if self.named else "digits" if self.side <= SMALL_SIDE else "photos"
 
-    def failures(self, shape: Shape) -> list[tuple[Path, Exception]]:
-        results = read_each(lambda path: decode(path, shape), self.listing.paths)
-        return [(path, result) for path, result in results if isinstance(result, Exception)]
-
-    def decode(self, classes: Sequence[str], shape: Shape, cache: Path, later: Sequence[Domain] = ()) -> Decoded:
+    def pixels(self, decoder: Decoder, cache: Path, later: Sequence[Domain] = ()) -> Pixels:
         """The broken files of the `later` domains are named along with this one's, so that one round mends all."""
-        if self.named:
-            return self._decode_named(classes, shape)
-        paths, failures = self.listing.paths, []
-        folder = cache / "domains" / fingerprint(Path(self.name).absolute(), shape)
-        file = folder / f"{fingerprint(self.state(), code_fingerprint('data.images'))}.pixels"
+        paths, failures = self.table.paths, []
+        folder = cache / "domains" / fingerprint(Path(self.name).absolute(), decoder.shape, decoder.literal)
+        file = folder / f"{fingerprint(stamps(paths), decoder.ranges, code_fingerprint('data.images'))}.pixels"
         if not file.exists():
             remove(folder)  # of the domain's earlier files
             with replacing(file) as draft, draft.open("wb") as spool:
-                check_space(folder, len(paths) * int(np.prod(shape)))
-                results = read_each(lambda path: decode(path, shape), paths)
-                for path, result in self.progress.each(f"read {self.name}", results, len(paths)):
+                check_space(folder, len(paths) * int(np.prod(decoder.shape)))
+                for path, result in self.progress.each(f"read {self.name}", read_each(decoder, paths), len(paths)):
                     if isinstance(result, Exception):
                         failures.append((path, result))
                     else:
                         spool.write(result.tobytes())
-                _all_read(failures and failures + [failure for domain in later for failure in domain.failures(shape)])
-        pixels = np.memmap(file, np.uint8, "r", shape=(len(paths), *shape))
-        labels = self._labels(self.listing.names, classes)
-        return Decoded(pixels, shape, labels, None if self.is_users else self._office_test(), paths)
+                others = read_each(decoder, (path for domain in later for path in domain.table.paths))
+                _all_read(failures and failures + [pair for pair in others if isinstance(pair[1], Exception)])
+        return np.memmap(file, np.uint8, "r", shape=(len(paths), *decoder.shape))
+
+    def decode(
+        self,
+        classes: Sequence[str],
+        numbers: Mapping[str, int],
+        decoder: Decoder,
+        cache: Path,
+        later: Sequence[Domain] = (),
+    ) -> Decoded:
+        if self.named:
+            return self._decode_named(classes, decoder.shape)
+        labels = np.array(self.table.labels(classes, numbers, self.progress), np.int64)
+        splits = np.array([row.split or "" for row in self.table.rows]) if self.is_users else self._office_splits()
+        return Decoded(
+            self.pixels(decoder, cache, later), decoder.shape, labels, splits, self.table.paths, self.is_users
+        )
 
     def _decode_named(self, classes: Sequence[str], shape: Shape) -> Decoded:
         assert self.named is not None
-        splits = self.named.read()
-        pixels, own = (np.concatenate(parts) for parts in zip(*splits, strict=True))
-        labels = self._labels(self.named.classes, classes)[own]
-        official = np.arange(len(labels)) >= len(splits[0][1]) if len(splits) == 2 else None
-        decoded = Decoded(pixels, shape, labels, official)
+        parts, index = self.named.read(), matched(self.named.classes, classes, self.name)
+        if not index:
+            self.progress.note(f"{self.name} counts as unlabelled: its classes are not the source's, by name.")
+        pixels, own = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        labels = np.array([index.get(name, UNLABELLED) for name in self.named.classes])[own]
+        splits = np.where(np.arange(len(labels)) < len(parts[0][1]), "", "test")
         shared = labels != UNLABELLED
-        if shared.all() or not shared.any() or official is None:
-            return decoded
+        if shared.all() or not shared.any() or len(parts) == 1:
+            return Decoded(pixels, shape, labels, splits)
         # The CIFAR-10 and STL-10 benchmark is defined on the nine classes that they share.
-        return replace(decoded, pixels=pixels[shared], labels=labels[shared], official_test=official[shared])
+        return Decoded(pixels[shared], shape, labels[shared], splits[shared])
 
-    def _labels(self, names: Sequence[str | None], classes: Sequence[str]) -> Indices:
-        by_key = {class_key(name): index for index, name in enumerate(classes)}
-        index = {name: by_key.get(class_key(name), UNLABELLED) for name in set(names) if name is not None}
-        labels = np.array([UNLABELLED if name is None else index[name] for name in names], np.int64)
-        strangers = sorted(name for name, label in index.items() if label == UNLABELLED)
-        if len(strangers) == len(index):
-            if strangers:
-                self.progress.note(
-                    f"{self.name} counts as unlabelled: none of {some(strangers, 4)} is among the classes "
-                    f"({some(classes, 4)}), which are matched by name."
-                )
-        elif (left_out := int((labels == UNLABELLED).sum())) and not self.named:
-            reason = f"are in classes that the source lacks ({some(strangers)})" if strangers else "have no class"
-            self.progress.note(f"{self.name}: {left_out:,} image(s) {reason}, and count towards no accuracy.")
-        return labels
-
-    def _office_test(self) -> NDArray[np.bool_]:
-        """⌊N/6/31⌋ images a class, as in the paper's code, chosen by the hash of their files."""
-        hashes = [file_fingerprint(path) for path in self.listing.paths]
+    def _office_splits(self) -> NDArray[np.str_]:
+        """⌊N/6/31⌋ test images a class, as in the paper's code, chosen by the hash of their files."""
         by_class: dict[str | None, dict[str, int]] = {}
-        for index, (name, digest) in enumerate(zip(self.listing.names, hashes, strict=True)):
-            by_class.setdefault(name, {})[digest] = index
-        test = np.zeros(len(hashes), bool)
+        for index, row in enumerate(self.table.rows):
+            by_class.setdefault(row.name, {})[file_fingerprint(row.path)] = index
+        test = np.zeros(len(self.table.rows), bool)
         for members in by_class.values():
-            test[[members[digest] for digest in sorted(members)[: len(hashes) // 6 // len(by_class)]]] = True
-        return test
+            test[[members[digest] for digest in sorted(members)[: len(test) // 6 // len(by_class)]]] = True
+        return np.where(test, "test", "")

@@ -1,6 +1,7 @@
 """The public data sets that go by a name, and their downloads."""
 
 import bz2
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,8 +11,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.request import urlretrieve
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from ..config.names import COLOURED_DIGITS
@@ -27,7 +30,11 @@ CIFAR = ("airplane", "car", "bird", "cat", "deer", "dog", "frog", "horse", "ship
 STL = ("airplane", "bird", "car", "cat", "deer", "dog", "horse", "monkey", "ship", "truck")
 OFFICE_SIZES = {"amazon": 2817, "webcam": 795, "dslr": 498}
 OFFICE_PAGE = "https://faculty.cc.gatech.edu/~judy/domainadapt/"
-OFFICE_DRIVE_ID = "0B4IapRTv9pJ1WGZVd1VDMmhwdlE"
+OFFICE_URL = (
+    "https://drive.usercontent.google.com/download"
+    "?id=0B4IapRTv9pJ1WGZVd1VDMmhwdlE&resourcekey=0-gNMHVtZfRAyO_t2_WrOunA&confirm=t"
+)
+OFFICE_SHA1 = "7aa25a86f3880b6e79283227816f9d4d8506d636"
 
 
 @dataclass(frozen=True)
@@ -55,19 +62,30 @@ def _by_hand(name: str, files: str) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def _alone(paths: list[Path]) -> Iterator[bool]:
+    """Whether a path is missing. Of several processes one then downloads, and the others find its files."""
+    if all(path.exists() for path in paths):
+        yield False
+        return
+    data_root().mkdir(parents=True, exist_ok=True)
+    with FileLock(data_root() / ".download.lock"):
+        yield not all(path.exists() for path in paths)
+
+
 def _fetch(name: str, files: list[str], *variants: dict[str, Any]) -> list[Path]:
     """Downloads aside, so that only whole files that passed torchvision's checksums reach their place."""
     paths = [data_root() / file for file in files]
-    if not all(path.is_file() for path in paths):
-        import torchvision.datasets
+    with _alone(paths) as missing:
+        if missing:
+            import torchvision.datasets
 
-        data_root().mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".download-", dir=data_root()) as aside:
-            for variant in variants:
-                getattr(torchvision.datasets, name)(aside, download=True, **variant)
-            for file, path in zip(files, paths, strict=True):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                Path(aside, file).replace(path)
+            with TemporaryDirectory(prefix=".download-", dir=data_root()) as aside:
+                for variant in variants:
+                    getattr(torchvision.datasets, name)(aside, download=True, **variant)
+                for file, path in zip(files, paths, strict=True):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    Path(aside, file).replace(path)
     return paths
 
 
@@ -157,12 +175,17 @@ def coloured_digits(index: int) -> list[Labelled]:
 def office_folder(domain: str) -> Path:
     root = data_root() / "office31"
     with _by_hand(domain, f"office31/{domain}/images/<class>/*.jpg, from {OFFICE_PAGE},"):
-        if not root.exists():
-            from torchvision.datasets.utils import download_and_extract_archive
+        with _alone([root]) as missing:
+            if missing:
+                from torchvision.datasets.utils import extract_archive
 
-            with replacing(root) as draft:
-                url = f"https://drive.usercontent.google.com/download?id={OFFICE_DRIVE_ID}&confirm=t"
-                download_and_extract_archive(url, str(draft), filename="office31.tar.gz", remove_finished=True)
+                with replacing(root) as draft:
+                    draft.mkdir()
+                    archive = Path(urlretrieve(OFFICE_URL, draft / "office31.tar.gz")[0])
+                    with archive.open("rb") as file:
+                        if hashlib.file_digest(file, "sha1").hexdigest() != OFFICE_SHA1:
+                            raise ValueError("the download does not have the archive's checksum")
+                    extract_archive(archive, remove_finished=True)
         found = len(list((root / domain / "images").glob("*/[!.]*.jpg")))
         if found != OFFICE_SIZES[domain]:
             raise ValueError(f"found {found:,} of its {OFFICE_SIZES[domain]:,} images")

@@ -1,5 +1,6 @@
 """Turns a source and a target into the splits of one task."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,15 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..config.intake import Intake
 from ..config.schema import KINDS, Data, Kind, Task
 from ..errors import UserError
-from ..files import replacing
+from ..files import replacing, spreadsheet
 from ..progress import Progress
-from . import splits
-from .domains import UNLABELLED, Decoded, Domain, Indices, check_space
+from .domains import Decoded, Domain, check_space
+from .folders import ORIGINALS
+from .images import Decoder
 from .prepared import HashesRecord, TaskRecord
+from .splits import Splits, split_task
+from .table import UNLABELLED, as_text, some
 
 TO_LABEL = 200
+SMALLEST_SIZE, LARGEST_SMALL_SIZE = 32, 64
 
 
 @dataclass
@@ -36,85 +42,88 @@ class Preparation:
         self.targets = [
             Domain(name, key, self.progress, self.classes) for key, name in others.items() if name is not None
         ]
-        target = self.targets[0]
-        if self.source.named and target.named:
-            self.classes = [name for name in self.classes if name in target.classes()]
+        self.target, self.domains = self.targets[0], [self.source, *self.targets]
+        if self.source.named and self.target.named:
+            self.classes = [name for name in self.classes if name in self.target.classes()]
             if not self.classes:
-                raise UserError(f"{self.source.name} and {target.name} share no class. Choose domains that do.")
+                raise UserError(f"{self.source.name} and {self.target.name} share no class. Choose domains that do.")
 
     def state(self) -> Any:
-        """Changes whenever an image or a label does."""
-        return [[domain.name, domain.listing.names, domain.state()] for domain in (self.source, *self.targets)]
+        return [domain.state() for domain in self.domains]
 
     @cached_property
     def kind(self) -> Kind:
-        return self.data_settings("digits").kind or max(self.source.kind(), self.targets[0].kind(), key=KINDS.index)
+        return self.data_settings("digits").kind or max(self.source.kind(), self.target.kind(), key=KINDS.index)
 
     def write(self, folder: Path) -> None:
         settings = self.data_settings(self.kind)
+        own_size = min(LARGEST_SMALL_SIZE, max(SMALLEST_SIZE, 16 * round(self.target.side / 16)))
         with replacing(folder) as draft:
             draft.mkdir()
-            source, target, *given_test = self._decode(settings.size, draft)
-            tested = given_test[0] if given_test else target
-            whole = settings.protocol == "transductive"
-            test = splits.everything(tested) if given_test or whole else splits.held_out(tested)
-            source_test = splits.held_out(source)
-            # No copy of a test image may train, from either domain.
-            tested_hashes = tested.hashes[test]
-            source_train = splits.without(source, np.concatenate([source.hashes[source_test], tested_hashes]))
-            target_train = splits.everything(target) if whole else splits.without(target, tested_hashes)
-            labelled = bool((tested.labels[test] != UNLABELLED).any())
-            if given_test and not labelled:
+            source, target, *given = self._decode(settings.size or own_size, draft)
+            tested = (given or [target])[0]
+            splits = split_task(source, target, given[0] if given else None, settings.protocol == "transductive")
+            labelled = bool((tested.labels[splits.target_test] != UNLABELLED).any())
+            if given and not labelled:
                 raise UserError(f"target_test: {self.task.target_test} has no labels. Put its images in class folders.")
-            chosen = {
-                "source_train": (source, _with_labels(source, source_train), True),
-                "source_test": (source, _with_labels(source, source_test), True),
-                "target_train": (target, target_train, False),
-                "target_test": (tested, _with_labels(tested, test) if labelled else test, labelled),
-            }
-            for name, (domain, indices, with_labels) in chosen.items():
-                if not len(indices):
+            parts = {"source_train": source, "source_test": source, "target_train": target, "target_test": tested}
+            for name, domain in parts.items():
+                if not len(indices := getattr(splits, name)):
                     raise UserError(f"No image is left for {name} once the test images are set apart. Add images.")
-                domain.write(draft / name, indices, with_labels)
-            self._write_record(draft, source, settings, chosen)
+                domain.write(draft / name, indices, name.startswith("source") or (labelled and name == "target_test"))
+            self._remark(source, splits)
+            self._write_records(draft, source, target, splits, settings)
             if not labelled and target.paths:
-                self._write_sample(draft / "to-label", [target.paths[index] for index in test[:TO_LABEL]])
+                self._write_sample(draft / "to-label", [target.paths[index] for index in splits.target_test[:TO_LABEL]])
 
     def _decode(self, size: int, folder: Path) -> list[Decoded]:
-        domains = [self.source, *self.targets]
-        check_space(folder, sum(len(domain.listing.paths) for domain in domains) * 3 * size * size)
-        decoded = [
-            domain.decode(self.classes, (3, size, size), self.cache, domains[index + 1 :])
-            for index, domain in enumerate(domains)
-        ]
+        check_space(folder, sum(len(domain.table.rows) for domain in self.domains) * 3 * size * size)
+        decoded = []
+        for index, domain in enumerate(self.domains):
+            # Test images are read as `predict` will read them.
+            decoder = Decoder((3, size, size), domain.ranges | (self.target.ranges if index else {}))
+            numbers = self.source.table.numbers if index else {}
+            decoded.append(domain.decode(self.classes, numbers, decoder, self.cache, self.domains[index + 1 :]))
         if self.kind == "digits" and all(_is_grey(domain.pixels) for domain in decoded[:2]):
             return [_in_grey(domain) for domain in decoded]
         return decoded
 
-    def _write_record(self, folder: Path, source: Decoded, settings: Data, chosen: dict[str, Any]) -> None:
-        task = TaskRecord(
-            source=self.task.source,
-            target=self.task.target,
+    def _remark(self, source: Decoded, splits: Splits) -> None:
+        trained = set(source.labels[splits.source_train].tolist())
+        if untrained := [name for index, name in enumerate(self.classes) if index not in trained]:
+            self.progress.note(
+                f"These classes have only test images, or copies of them, and cannot be learnt: {some(untrained)}."
+            )
+        if splits.duplicates.across:
+            self.progress.note(splits.duplicates.sentence)
+
+    def _write_records(self, folder: Path, source: Decoded, target: Decoded, splits: Splits, settings: Data) -> None:
+        transductive = settings.protocol == "transductive"
+        intake = Intake(
+            ranges=self.source.ranges | self.target.ranges, numbers=self.source.table.numbers, transductive=transductive
+        )
+        TaskRecord(
+            source=as_text(self.source.name),
+            target=as_text(self.target.name),
             kind=self.kind,
             protocol=settings.protocol,
             classes=self.classes,
             input_shape=source.shape,
-        )
-        task.write_json(folder / "task.json")
-        roles = zip((self.source, self.targets[0]), (chosen["source_train"], chosen["target_train"]), strict=True)
-        seen = [decoded.hashes[indices] for domain, (decoded, indices, _) in roles if domain.named is None]
-        hashes = np.unique(np.concatenate([np.empty(0, np.int64), *seen]))
-        HashesRecord().write(folder / "seen.safetensors", {"seen": torch.from_numpy(hashes)})
+            intake=intake,
+            duplicates=splits.duplicates,
+        ).write_json(folder / "task.json")
+        # The transductive protocol tests on the target images that it trains on.
+        trained = [(source, splits.source_train), *[(target, splits.target_train)] * (not transductive)]
+        seen = [np.empty(0, np.int64), *(domain.hashes[indices] for domain, indices in trained if domain.paths)]
+        HashesRecord().write(folder / "seen.safetensors", {"seen": torch.from_numpy(np.unique(np.concatenate(seen)))})
 
     @staticmethod
     def _write_sample(folder: Path, paths: list[Path]) -> None:
         folder.mkdir()
-        for number, path in enumerate(paths):
-            (folder / f"{number:03d}{path.suffix.lower()}").write_bytes(path.read_bytes())
-
-
-def _with_labels(domain: Decoded, indices: Indices) -> Indices:
-    return np.extract(domain.labels[indices] != UNLABELLED, indices)
+        with spreadsheet(folder / ORIGINALS, ["file", "original"]) as write_row:
+            for number, path in enumerate(paths):
+                copy = shutil.copyfile(path, folder / f"{number:03d}{path.suffix.lower()}")
+                write_row([copy.name, str(path)])
 
 
 def _is_grey(pixels: Any) -> bool:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..files import fingerprint
+from ..hardware import gpu_memory
 from ..records import Record
 
 # Up to this size a split is joined into one tensor, on the device; a larger one stays mapped from its files.
-RESIDENT_BYTES = {"cpu": 1 << 27, "cuda": 1 << 32}
+RESIDENT_BYTES, RESIDENT_GPU_SHARE = 1 << 27, 0.05
 
 
 class ShardRecord(Record):
@@ -56,7 +57,9 @@ class ImageSet:
 
     @classmethod
     def open(cls, folder: Path) -> ImageSet:
-        files = [ShardRecord.read(path) for path in sorted(folder.glob("[0-9]*.safetensors"))]
+        files = [
+            ShardRecord.read(path, mapped=True) for path in sorted(folder.glob("[0-9]*.safetensors")) if path.is_file()
+        ]
         if not files:
             raise UserError(f"{folder} holds no prepared images. Run `prepare` first.")
         labels = torch.cat([tensors["labels"] for _, tensors in files]) if "labels" in files[0][1] else None
@@ -76,7 +79,8 @@ class ImageSet:
         """`indices` lie on the CPU."""
         on_device = to_device(indices, device)
         extras = [None if extra is None else to_device(extra[indices], device) for extra in (self.labels, self.domains)]
-        if sum(shard.numel() for shard in self.shards) > RESIDENT_BYTES[device.type]:
+        most = RESIDENT_BYTES if device.type == "cpu" else RESIDENT_GPU_SHARE * gpu_memory(device)
+        if sum(shard.numel() for shard in self.shards) > most:
             return Batch(lambda: to_device(self._gather(indices), device), on_device, *extras)
         if self._joined is None or self._joined.device.type != device.type:
             self._joined = torch.cat(self.shards).to(device)

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..attacks.threat import Threat
+from ..config.names import OWN_BACKBONES
 from ..config.schema import Settings
-from ..data.folders import some
 from ..data.prepared import TaskRecord
 from ..data.shards import ImageSet
 from ..files import replacing
@@ -17,18 +17,17 @@ from ..models.checkpoint import ModelRecord, read_checkpoint
 from ..models.classifier import Classifier
 from ..progress import Progress
 from ..training.records import History
+from .alarm import warnings_of
 from .curves import training_curves
 from .records import Agreement, Evidence, Metrics, Protocol, RunMetrics, Teacher
 from .robustness import EXAMPLES, Example, accuracy_of, accuracy_over_eps, measure_robustness
-from .statistics import measured, wilson
+from .statistics import measured
 from .trial import Trial, seeded_sample
 
 # The sample is the same for every training seed, so that rows and seeds can be compared image by image.
 SAMPLE_SEED = 0
 SIDE_SAMPLES = 8  # the teacher, and the source's held-out images, get this many times `evaluate.sample`
 THUMBNAIL = 128
-TRAILING = 0.1
-UNFAMILIAR = 0.4  # the most that Office-31, whose domains share their classes, gives
 
 
 def trial_of(model: Classifier, images: ImageSet, limit: int | None, settings: Settings, progress: Progress) -> Trial:
@@ -77,26 +76,6 @@ def _features(model: Classifier, trial: Trial, threat: Threat, sample: int) -> d
     return {"features.clean": torch.cat(clean), "features.adversarial": torch.cat(adversarial)}
 
 
-def _warnings(trial: Trial, teacher: Trial, classes: list[str], history: History) -> list[str]:
-    warnings, shared = [], len(teacher.rows)
-    agreement = float((trial.predictions[:shared] == teacher.predictions).float().mean())
-    behind = float(teacher.correct.float().mean() - trial.correct[:shared].float().mean())
-    if behind > TRAILING if trial.labelled else agreement < 1 - TRAILING:
-        gap = f"is {100 * behind:.0f} points less accurate" if trial.labelled else f"agrees on only {agreement:.0%}"
-        warnings.append(f"The student trails its teacher: it {gap} on held-out images. Raise `effort`, or lower `eps`.")
-    sizes = trial.labels.bincount()
-    right = trial.labels[trial.correct].bincount(minlength=len(sizes))
-    counts = zip(classes, right.tolist(), sizes.tolist(), strict=False)
-    if missed := [name for name, hits, size in counts if size and wilson(hits, size)[1] < 0.5]:
-        warnings.append(f"Most clean images are classified wrongly in these classes: {some(missed)}.")
-    if (share := history.unfamiliar or 0) > UNFAMILIAR:
-        warnings.append(
-            f"{share:.0%} of the target images look like no source class, and each is still given one. "
-            "Check that the target shows the source's classes."
-        )
-    return warnings
-
-
 def _protocol(task: TaskRecord, teacher: ModelRecord, student: ModelRecord, tested_on: str) -> Protocol:
     """From the checkpoints, whatever the settings are by now."""
     pretrain, self_train = teacher.settings["pretrain"], student.settings["self_train"]
@@ -130,7 +109,9 @@ def gather_evidence(
     trial = trial_of(model, images, chosen.limit, settings, progress)
     side_limit = min(len(trial.rows), SIDE_SAMPLES * sample)
     teachers = trial_of(teacher, images, side_limit, settings, progress)
-    on_source = trial_of(model, ImageSet.open(data / "source_test"), SIDE_SAMPLES * sample, settings, progress)
+    source = ImageSet.open(data / "source_test")
+    on_source = trial_of(model, source, SIDE_SAMPLES * sample, settings, progress)
+    teacher_on_source = trial_of(teacher, source, 2 * sample, settings, progress)
 
     with seeded(SAMPLE_SEED, trial.device):
         robustness = measure_robustness(trial, chosen, threat)
@@ -144,15 +125,25 @@ def gather_evidence(
             features = _features(model, trial, threat, sample)
             advance(1)
 
+    task = TaskRecord.read_json(data / "task.json")
+    opinion, pretrained = histories["teacher"].second_opinion, teacher.architecture.backbone not in OWN_BACKBONES
     share, ci95 = measured(trial.predictions[:side_limit] == teachers.predictions)
     teachers_accuracy = accuracy_of(teachers.correct) if trial.labelled else None
     metrics = RunMetrics(
         **dict(robustness.metrics),
-        teacher=Teacher(n=side_limit, clean=teachers_accuracy, agreement=Agreement(share=share, ci95=ci95)),
+        teacher=Teacher(
+            n=side_limit,
+            clean=teachers_accuracy,
+            agreement=Agreement(share=share, ci95=ci95),
+            source=accuracy_of(teacher_on_source.correct, n=len(teacher_on_source.rows)),
+            second_opinion=opinion,
+        ),
         source_held_out=accuracy_of(on_source.correct, n=len(on_source.rows)),
         feature_distance=float((features["features.clean"] - features["features.adversarial"]).norm(dim=1).mean()),
-        warnings=_warnings(trial, teachers, model.classes, histories["teacher"]),
-        setup=_protocol(TaskRecord.read_json(data / "task.json"), teachers_record, record, chosen.domain),
+        warnings=list(warnings_of(trial, teachers, teacher_on_source, opinion, pretrained, model.classes)),
+        choices=record.choices,
+        duplicates=task.duplicates,
+        setup=_protocol(task, teachers_record, record, chosen.domain),
     )
     unsure = trial.confidence.argsort(stable=True)[: 2 * EXAMPLES]
     tensors = {

@@ -5,6 +5,8 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from ..attacks.threat import Threat
+from ..config.choices import Choices
+from ..data.prepared import Duplicates
 from ..records import Record
 from ..training.records import History
 
@@ -29,6 +31,7 @@ class Check(BaseModel):
 
 
 class Metrics(Record):
+    format: int = 2
     n: int
     left_out: int
     eps: float
@@ -65,6 +68,8 @@ class Teacher(BaseModel):
     n: int
     clean: Accuracy | None
     agreement: Agreement
+    source: Accuracy | None = None  # on held-out source images
+    second_opinion: float | None = None
 
 
 class Protocol(BaseModel):
@@ -88,6 +93,8 @@ class Protocol(BaseModel):
 class RunMetrics(Metrics):
     """Of a student whose teacher and data are at hand."""
 
+    choices: Choices | None = None
+    duplicates: Duplicates | None = None
     teacher: Teacher
     source_held_out: Accuracy
     feature_distance: float
@@ -104,6 +111,7 @@ class CurvePoint(BaseModel):
 
 class Evidence(Record):
     KIND = "evidence"
+    format: int = 2
     classes: list[str]
     over_eps: dict[str, list[tuple[float, float]]]  # of the student and the teacher: ε and robust accuracy
     curves: list[CurvePoint]

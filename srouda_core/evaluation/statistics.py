@@ -1,7 +1,8 @@
 """Intervals and the paired test."""
 
+from collections.abc import Sequence
 from math import sqrt
-from statistics import NormalDist
+from statistics import NormalDist, mean, stdev
 
 from torch import Tensor
 
@@ -26,3 +27,11 @@ def paired_p_value(first: Tensor, second: Tensor) -> float:
 
     wins, losses = int((first > second).sum()), int((first < second).sum())
     return min(1.0, 2 * float(bdtr(min(wins, losses), wins + losses, 0.5))) if wins + losses else 1.0
+
+
+def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float:
+    """Two-sided, for the means of two sets of seeds."""
+    from scipy.stats import ttest_ind_from_stats
+
+    summaries = [value for side in (first, second) for value in (mean(side), max(stdev(side), 1e-9), len(side))]
+    return float(ttest_ind_from_stats(*summaries, equal_var=False).pvalue)

@@ -20,6 +20,13 @@ Batches = Mapping[str, Batch]
 class Stream(NamedTuple):
     images: ImageSet
     batch: int
+    weights: Tensor | None = None  # how often each image is drawn, relative to the others
+
+
+def class_weighted(images: ImageSet, batch: int, shares: Tensor) -> Stream:
+    """A stream of labelled images in which the classes come in these shares."""
+    assert images.labels is not None
+    return Stream(images, batch, shares[images.labels] / images.labels.bincount()[images.labels])
 
 
 class Trainable(NamedTuple):

@@ -1,39 +1,64 @@
-"""Spreads a teacher's predictions between target images whose features are close. Assumes no class balance."""
+"""Labels for a target from frozen features: a linear classifier of the source, refined by centroids and neighbours.
+
+They are computed once. A teacher that learnt from its own early guesses would give a cluster to a class that the target
+lacks. Nothing here assumes that the target's classes are balanced.
+"""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 # Content order is random, so the first images are a fair sample; beyond it the cost would grow as the square.
 MOST_IMAGES = 50_000
 CHUNK = 1024
-CENTROID_TEMPERATURE = 0.1
-NEIGHBOUR_SHARE = 0.8
-ROUNDS = 10
+PENALTY, FIT_STEPS, SHARPNESS = 1e-4, 40, 2  # of the linear classifier
+CENTROID_TEMPERATURE, CENTROID_ROUNDS = 0.1, 4
+PRIOR_IMAGES = 3  # the weight of the source's centroid, which is all that a class has if the target lacks it
+NEIGHBOUR_SHARE, NEIGHBOUR_ROUNDS = 0.8, 10
 
 
-class Propagation(nn.Module):
-    labels: Tensor
+def _source_logits(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> Tensor:
+    """For the target, by logistic regression in which each class of the source weighs the same."""
+    source = F.normalize(source)
+    weights = source.new_zeros(source.shape[1], classes, requires_grad=True)
+    optimiser = torch.optim.LBFGS([weights], max_iter=FIT_STEPS, line_search_fn="strong_wolfe")
+    evened = 1 / labels.bincount(minlength=classes).clamp(min=1)
 
-    def __init__(self, features: Tensor, neighbours: int, classes: int) -> None:
-        super().__init__()
-        self.features = features[:MOST_IMAGES].float()
-        self.directions = F.normalize(self.features - self.features.mean(0))
-        count = min(neighbours + 1, len(self.features))
-        nearest = [(chunk @ self.directions.T).topk(count) for chunk in self.directions.split(CHUNK)]
-        self.indices = torch.cat([chunk.indices for chunk in nearest])
-        self.weights = F.normalize(torch.cat([chunk.values for chunk in nearest]).clamp(min=1e-3) ** 3, p=1)
-        self.register_buffer("labels", self.features.new_zeros(len(self.features), classes))
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        value = F.cross_entropy(source @ weights, labels, evened) + PENALTY * weights.square().sum()
+        value.backward()
+        return value
 
-    def spread(self, logits: Tensor) -> None:
-        """From the teacher's logits for `features` to sharpened `labels`."""
-        centroids = F.normalize(logits.softmax(1).square().T @ self.directions)
-        seeds = labels = (logits + self.directions @ centroids.T / CENTROID_TEMPERATURE).softmax(1)
-        for _ in range(ROUNDS):
-            around = F.embedding_bag(self.indices, labels, per_sample_weights=self.weights, mode="sum")
-            labels = seeds.lerp(around, NEIGHBOUR_SHARE)
-        self.labels.copy_(F.normalize(labels.square(), p=1))
+    optimiser.step(loss)
+    return SHARPNESS * F.normalize(target) @ weights.detach()
 
-    def labels_of(self, indices: Tensor) -> Tensor:
-        """All zeros, and so no loss, for images beyond the sample or before the first `spread`."""
-        return self.labels[indices.clamp(max=len(self.labels) - 1)] * (indices < len(self.labels))[:, None]
+
+def target_labels(source: Tensor, known: Tensor, target: Tensor, classes: int, neighbours: int) -> Tensor:
+    """Sharpened class probabilities for the first target images, from the features of both and the source's labels."""
+    source, target, known = (
+        source[:MOST_IMAGES].float(),
+        target[:MOST_IMAGES].float(),
+        known[:MOST_IMAGES].to(source.device),
+    )
+    logits, count = _source_logits(source, known, target, classes), min(neighbours + 1, len(target))
+    directions = F.normalize(target - target.mean(0))
+    priors = F.normalize(F.one_hot(known, classes).float().T @ F.normalize(source - source.mean(0)))
+    nearest = [(chunk @ directions.T).topk(count) for chunk in directions.split(CHUNK)]
+    indices = torch.cat([chunk.indices for chunk in nearest])
+    weights = F.normalize(torch.cat([chunk.values for chunk in nearest]).clamp(min=1e-3) ** 3, p=1)
+    labels = logits.softmax(1)
+    for _ in range(CENTROID_ROUNDS):
+        centroids = F.normalize(labels.square().T @ directions + PRIOR_IMAGES * priors)
+        seeds = labels = (logits + directions @ centroids.T / CENTROID_TEMPERATURE).softmax(1)
+        for _ in range(NEIGHBOUR_ROUNDS):
+            labels = seeds.lerp(
+                F.embedding_bag(indices, labels, per_sample_weights=weights, mode="sum"), NEIGHBOUR_SHARE
+            )
+        labels = F.normalize(labels.square(), p=1)
+    return labels
+
+
+def labels_of(labels: Tensor, indices: Tensor) -> Tensor:
+    """All zeros, and so no loss, for images beyond the sample."""
+    return labels[indices.clamp(max=len(labels) - 1)] * (indices < len(labels))[:, None]

@@ -5,6 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..config.schema import Augment
 from ..data.augment import augment
 from ..data.shards import Batch
 from ..errors import UserError, suggestion
@@ -40,8 +41,8 @@ class Student(Method):
     def trainables(self) -> dict[str, Trainable]:
         return {"student": Trainable(self.settings, [self])}
 
-    def view(self, batch: Batch) -> Tensor:
-        return augment(self.student.pool(batch.images), self.settings.augment)
+    def view(self, batch: Batch, changes: Augment | None = None) -> Tensor:
+        return augment(self.student.pool(batch.images), changes or self.settings.augment)
 
     def outputs(self, *views: Tensor) -> list[Outputs]:
         """One pass for all, so that batch norm sees the mixture whose statistics it will keep."""

@@ -56,16 +56,18 @@ def _own(name: str, channels: int, side: int) -> tuple[list[nn.Module], int]:
     return [*layers, nn.Flatten()], after_two_pools(64)
 
 
-def usable_resolution(name: str, wanted: int) -> int:
-    return min(wanted, SMALL_RESOLUTION) if name in OWN_BACKBONES and name != "convnet" else wanted
+def usable_resolution(name: str, wanted: int, side: int) -> int:
+    """Only a backbone that may be pretrained gains from enlarged images."""
+    return min(wanted, side, side if name == "convnet" else SMALL_RESOLUTION) if name in OWN_BACKBONES else wanted
 
 
 def check_backbone(name: str, key: str) -> None:
     if name not in OWN_BACKBONES:
         import timm
 
-        if ":" in name or not timm.is_model(ALIASES.get(name, name)):
-            hint = suggestion(name, [*OWN_BACKBONES, *ALIASES])
+        full_name, tagged = ALIASES.get(name, name), timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        if ":" in name or not timm.is_model(full_name) or ("." in name and name not in tagged):
+            hint = suggestion(name, tagged or [*OWN_BACKBONES, *ALIASES])
             raise UserError(f"{key}: '{name}' is not one of ours or of timm's backbones. {hint}")
 
 

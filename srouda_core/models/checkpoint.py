@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..config.choices import Choices
+from ..config.intake import FORMAT_1, Intake
 from ..hardware import seeded
 from ..records import Record, damaged
 from .classifier import Architecture, Classifier
@@ -14,7 +16,10 @@ from .classifier import Architecture, Classifier
 
 class ModelRecord(Record):
     KIND = "model"
+    format: int = 2
     architecture: Architecture
+    choices: Choices | None = None
+    intake: Intake = FORMAT_1
     eps: float | None = None  # the budget that it trained against
     preprocessing: dict[str, Any] = {"resize": "bilinear", "crop": None, "range": [0, 1]}
     settings: dict[str, Any] = {}  # in the words of the release that wrote them; loading never needs them
@@ -28,6 +33,7 @@ class Checkpoint(NamedTuple):
 
 def save_model(path: Path, model: Classifier, seen: Tensor | None = None, **record: Any) -> None:
     tensors = model.state_dict() | ({"seen": seen} if seen is not None and len(seen) else {})
+    record.setdefault("intake", Intake(ranges=model.ranges))
     ModelRecord(architecture=model.architecture, **record).write(path, tensors)
 
 
@@ -35,10 +41,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
     record, tensors = ModelRecord.read(path)
     seen = tensors.pop("seen", torch.empty(0, dtype=torch.int64))
     try:
+        with torch.device("meta"):  # a damaged record must not be able to ask for the machine's memory
+            shapes = {name: tensor.shape for name, tensor in Classifier(record.architecture).state_dict().items()}
+        if shapes != {name: tensor.shape for name, tensor in tensors.items()}:
+            raise ValueError("the tensors have other names or shapes")
         with seeded(0, torch.device("cpu")):  # initial weights must not use up the caller's random numbers
             model = Classifier(record.architecture)
         model.load_state_dict(tensors)
-    except (RuntimeError, ValueError, ZeroDivisionError) as error:
+        model.ranges = record.intake.ranges
+    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
         raise damaged(path, f"its weights and record disagree: {error}") from None
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise damaged(path, "some weights are not finite")

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from ..config.schema import Ranges, Side
 from ..hardware import autocast
 from .backbones import build_backbone
 
@@ -15,10 +17,10 @@ from .backbones import build_backbone
 @dataclass(frozen=True)
 class Architecture:
     backbone: str
-    resolution: int  # the side that images are averaged down to
+    resolution: Side  # the side that images are averaged down to, or enlarged to
     bottleneck: int
     classes: tuple[str, ...]
-    input_shape: tuple[int, int, int]
+    input_shape: tuple[Annotated[int, Field(ge=1, le=3)], Side, Side]
     mirror: bool = False  # answers with the mean over each image and its mirror image
     dead_zone: float = 0  # pixel values this close to black, or to white, all count as one
 
@@ -60,6 +62,9 @@ class Network(nn.Module):
         self.backbone = backbone.module
         self.head = Head(backbone.width, architecture.bottleneck, len(architecture.classes))
         self.dead_zone = architecture.dead_zone
+        # Behind the pooling, so that training attacks the image's own pixels.
+        small = architecture.input_shape[1] < architecture.resolution
+        self.enlarge = nn.Upsample(architecture.resolution, mode="bilinear") if small else nn.Identity()
         self.precision = torch.float32  # of the backbone; heads and losses always compute in fp32
 
     def normalise(self, pixels: Tensor) -> Tensor:
@@ -67,7 +72,7 @@ class Network(nn.Module):
         if self.dead_zone:
             # The gradient passes as if nothing were cut, or attacks would stall on pixels that they could move out.
             pixels = pixels + (pixels.clamp(self.dead_zone, 1 - self.dead_zone) - pixels).detach()
-        return ((pixels - self.mean) / self.std).to(memory_format=torch.channels_last)
+        return self.enlarge(((pixels - self.mean) / self.std).to(memory_format=torch.channels_last))  # type: ignore[no-any-return]
 
     def embed(self, pixels: Tensor) -> Tensor:
         normalised = self.normalise(pixels)
@@ -88,9 +93,10 @@ class Classifier(nn.Module):
         self.architecture = architecture
         self.classes = list(architecture.classes)
         self.input_shape = architecture.input_shape
+        self.ranges: Ranges = {}  # by which deep images are scaled to [0, 1]
         factor, remainder = divmod(architecture.input_shape[1], architecture.resolution)
         self.pool: nn.Module = nn.AvgPool2d(factor) if factor > 1 else nn.Identity()
-        if remainder:
+        if factor and remainder:
             self.pool = nn.AdaptiveAvgPool2d(architecture.resolution)
         self.network = Network(architecture, weights)
 

@@ -10,6 +10,8 @@ import torch
 from ..files import replacing
 from .classifier import Classifier
 
+OPSET = 20
+
 
 def export_onnx(model: Classifier, path: Path, resize_rule: str) -> None:
     """One file, from float32 N×C×H×W in [0, 1] to logits, with a free N."""
@@ -21,7 +23,7 @@ def export_onnx(model: Classifier, path: Path, resize_rule: str) -> None:
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
-            dynamo=True,
+            opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
@@ -31,6 +33,7 @@ def export_onnx(model: Classifier, path: Path, resize_rule: str) -> None:
         "classes": json.dumps(model.classes),
         "input_shape": json.dumps(model.input_shape),
         "resize": resize_rule,
+        "ranges": json.dumps(model.ranges),
     }
     program.model.metadata_props.update(metadata)
     with replacing(path) as draft:

@@ -13,15 +13,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..hardware import cpu_has_bf16
 from .classifier import Network
 
 WIDEST_MAP = 8
 SMALLEST_BATCH = 16
 
 
+def pays(maps: Tensor) -> bool:
+    """In native bf16 alone. On a CPU without, the layout costs up to twice the time."""
+    return maps.is_cpu and cpu_has_bf16() and (maps.dtype == torch.bfloat16 or torch.is_autocast_enabled("cpu"))
+
+
 def suits_batch_inner(layer: nn.Conv2d, maps: Tensor) -> bool:
     small = maps.shape[3] <= WIDEST_MAP * layer.stride[1] and len(maps) >= SMALLEST_BATCH
-    return small and maps.is_cpu and layer.groups == 1 and torch.backends.mkldnn.is_available()
+    return small and layer.groups == 1 and pays(maps)
 
 
 def is_batch_inner(maps: Tensor) -> bool:

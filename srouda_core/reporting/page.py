@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..config.names import show_eps
+from ..evaluation.alarm import FAILED
 from ..files import write_text
 from .figures import figures_of, time_figure
 from .results import Evaluation, Figure, Result, by_task, main_result
@@ -73,6 +74,8 @@ def verdict_of(result: Result) -> tuple[str, str]:
     """A level (good, unsure or bad) and a sentence."""
     if result.failures:
         return "bad", "Do not trust these figures: a check failed."
+    if any(warning.startswith(FAILED) for warning in result.warnings):
+        return "bad", "Do not use this model before you have checked it on labelled target images."
     if not result.labelled:
         return (
             "unsure",

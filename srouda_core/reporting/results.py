@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..evaluation.records import Evidence, RunMetrics
-from ..evaluation.statistics import paired_p_value, wilson
+from ..evaluation.statistics import paired_p_value, welch_p_value, wilson
 
 SIGNIFICANCE = 0.05
 
@@ -83,8 +83,15 @@ class Result:
             torch.stack([seed.tensors["worst_case"] for seed in r.seeds]).float().mean(0) for r in (self, other)
         )
         gap, p = float((ours - theirs).mean()), paired_p_value(ours, theirs)
-        spread = max(result.figures["worst case"].spread or 0 for result in (self, other))
-        verdict = "noise" if p >= SIGNIFICANCE else "within the seeds' spread" if abs(gap) <= spread else "real"
+        seeds = [[seed.metrics.shares["worst case"] for seed in result.seeds] for result in (self, other)]
+        if p >= SIGNIFICANCE:
+            verdict = "noise"
+        elif min(map(len, seeds)) < 2:
+            verdict = "beyond the test images' noise; one seed cannot show training's"
+        else:
+            verdict = (
+                "real over images and seeds" if welch_p_value(*seeds) < SIGNIFICANCE else "within the seeds' spread"
+            )
         return f"{100 * gap:+.1f} ({'p < 0.001' if p < 0.001 else f'p = {p:.3f}'}, {verdict})"
 
 

@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.names import OWN_BACKBONES, show_eps
-from ..errors import UserError
-from ..evaluation.prediction import Prediction
-from ..files import replacing, write_json, write_text
+from ..files import spreadsheet_text, write_json, write_text
 from .published import published
 from .results import Result, by_task, main_result
 
@@ -24,11 +22,6 @@ class Table:
     caption: str
     header: list[str]
     rows: list[list[str]]
-
-
-def spreadsheet_text(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def _row_name(result: Result) -> str:
@@ -138,7 +131,7 @@ def as_csv(results: Sequence[Result]) -> str:
             cells = [result.task, _row_name(result), name, "accuracy" if result.labelled else "unchanged", *numbers]
             cells += [result.metrics.n, len(result.seeds), result.metrics.eps, paper.get(name)]
             cells += [getattr(result.metrics.setup, key) for key in setup_keys]
-            writer.writerow([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells])
+            writer.writerow(map(spreadsheet_text, cells))
     return text.getvalue()
 
 
@@ -153,22 +146,3 @@ def write_tables(results: Sequence[Result], folder: Path) -> None:
         means = {prefix + name.replace(" ", "_"): round(figure.mean, 4) for name, figure in result.figures.items()}
         summary.setdefault(result.task, {})[result.row] = means
     write_json(folder / "summary.json", summary)
-
-
-def write_labels(rows: Iterable[Prediction], path: Path) -> int:
-    """Writes `predict`'s CSV and counts its rows. If `rows` end in an error, those before it are kept, if any."""
-    count, failure = 0, None
-    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-        writer = csv.writer(file)
-        writer.writerow(["path", "label", "confidence"])
-        try:
-            for row in rows:
-                writer.writerow([spreadsheet_text(str(row.path)), spreadsheet_text(row.label), f"{row.confidence:.4f}"])
-                count += 1
-        except UserError as error:
-            if not count:
-                raise
-            failure = UserError(f"{error}\nThe other {count:,} are labelled in {path}.")
-    if failure:
-        raise failure
-    return count

@@ -11,7 +11,7 @@ from ..hardware import channels_last, chunk_size, describe, pick_device, pick_pr
 from ..models.classifier import computing_in
 from ..progress import Progress, clock
 from . import group
-from .trainer import new_model
+from .building import new_model
 
 # In passes without gradients, as measured on a CPU.
 TRAINING_PASS, ATTACK_STEP = 4.0, 1.8
@@ -47,7 +47,7 @@ def announce(settings: Settings, data: TrainingData, progress: Progress) -> None
     teacher = settings.model.backbone if pretrain.backbone == "same" else pretrain.backbone
     plan = (
         f"Data: {len(data.source):,} source and {len(data.target):,} target images to train on, "
-        f"{len(data.classes)} classes, taken as {data.kind} at {'×'.join(map(str, data.input_shape))}.\n"
+        f"{len(data.classes)} classes, at {'×'.join(map(str, data.input_shape))}.\n"
         f"Teacher: {'frozen ' if pretrain.frozen else ''}{teacher}, {pretrain.method}, {pretrain.steps:,} steps. "
         f"Student: {settings.model.backbone}, {settings.self_train.method}, {settings.self_train.steps:,} steps.\n"
         f"Training should take about {clock(_estimated_seconds(settings, data))} on {describe(pick_device())}."

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..config.schema import Settings
-from ..data.augment import augment, mask_patches, weakened
+from ..data.augment import augment, for_target, mask_patches
 from ..data.prepared import TrainingData
 from ..data.shards import ImageSet, to_device
-from ..files import code_fingerprint, fingerprint
+from ..files import fingerprint
 from ..hardware import chunk_size, pick_precision, seeded
 from ..methods.views import FeatureViews, PixelViews, Views
 from ..models.classifier import Classifier, evaluating
@@ -34,15 +34,16 @@ def teacher_views(
     weights = hashlib.sha256()
     for tensor in network.backbone.state_dict().values():
         weights.update(tensor.cpu().flatten().numpy().tobytes())
-    code = code_fingerprint("training.features")
-    key = fingerprint(weights.hexdigest(), teacher.architecture.resolution, precision, device.type, code)
-    probe = network.normalise(
-        teacher.pool(torch.linspace(0, 1, 2, device=device).view(2, 1, 1, 1).expand(2, *data.input_shape))
-    )
+    key = fingerprint(weights.hexdigest(), teacher.architecture.resolution, precision, device.type)
+    with seeded(0, device):
+        noise = teacher.pool(torch.rand(2, *data.input_shape, device=device))
+    probe = network.normalise(noise)
     encoder = Frozen(network.backbone, precision, probe)
 
-    def features(name: str, images: ImageSet, view: Callable[[Tensor], Tensor], *view_key: object) -> Tensor:
-        files = [cache / "features" / f"{fingerprint(key, digest, *view_key)}.safetensors" for digest in images.digests]
+    def features(name: str, images: ImageSet, view: Callable[[Tensor], Tensor]) -> Tensor:
+        with seeded(0, device):  # what the view does to fixed images stands for its settings and its code
+            effect = (16 * network.normalise(view(noise.clone()))).round().sum((1, 2)).tolist()
+        files = [cache / "features" / f"{fingerprint(key, digest, effect)}.safetensors" for digest in images.digests]
         missing = [pair for pair in zip(files, images.shards, strict=True) if not pair[0].exists()]
         group.wait_for_all()
         mine = missing[group.rank() :: group.size()]
@@ -62,7 +63,7 @@ def teacher_views(
         group.wait_for_all()
         return torch.cat([Features.read(file)[1]["features"] for file in files]).to(device)
 
-    changes = weakened(pretrain.augment, pretrain.target_augment)
+    changes = for_target(pretrain.augment, pretrain.target_augment, data.input_shape[0])
 
     def masked(pixels: Tensor) -> Tensor:
         return mask_patches(augment(pixels, changes), pretrain.rma, pretrain.rma_patch)
@@ -71,5 +72,5 @@ def teacher_views(
         teacher,
         features("source", data.source, lambda pixels: pixels),
         features("target", data.target, lambda pixels: pixels),
-        features("masked", data.target, masked, changes, pretrain.rma, pretrain.rma_patch),
+        features("masked", data.target, masked),
     )

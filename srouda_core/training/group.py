@@ -52,13 +52,12 @@ def average_(tensors: Sequence[Tensor]) -> None:
             tensor.copy_(mean.view(tensor.shape))
 
 
-def of_first(text: str) -> str:
-    """The first process's text, which must be as long as the others'."""
-    if size() == 1:
-        return text
-    codes = torch.tensor(list(text.encode()), device=pick_device())
-    distributed.broadcast(codes, 0)
-    return bytes(codes.tolist()).decode()
+def of_first[Value](value: Value) -> Value:
+    """The first process's value."""
+    values = [value]
+    if size() > 1:
+        distributed.broadcast_object_list(values)
+    return values[0]
 
 
 def hardware(precision: str) -> object:

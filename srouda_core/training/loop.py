@@ -47,7 +47,7 @@ class Loop:
             key: ScheduledOptimiser(trainable, self.precision) for key, trainable in method.trainables().items()
         }
         self.samplers = {
-            key: Sampler(len(stream.images), stream.batch, derived_seed(seed, name, key))
+            key: Sampler(len(stream.images), stream.batch, derived_seed(seed, name, key), stream.weights)
             for key, stream in method.streams.items()
         }
         self.index, self.progress = 0, torch.zeros((), device=self.device)

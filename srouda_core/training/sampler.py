@@ -12,10 +12,14 @@ def derived_seed(*parts: object) -> int:
 
 
 class Sampler:
-    """Walks through one shuffle after another. Each process takes its share of the same whole batch."""
+    """Walks through one shuffle after another. Each process takes its share of the same whole batch.
 
-    def __init__(self, images: int, batch: int, seed: int) -> None:
+    With `weights`, a shuffle holds each image in proportion to its weight.
+    """
+
+    def __init__(self, images: int, batch: int, seed: int, weights: Tensor | None = None) -> None:
         self.images, self.seed = images, seed
+        self._ends = None if weights is None else weights.double().cumsum(0) * (images / weights.double().sum())
         self.share = max(2, batch // group.size())
         self._epoch, self._order = -1, torch.empty(0)
 
@@ -26,6 +30,9 @@ class Sampler:
             if epoch != self._epoch:
                 generator = torch.Generator().manual_seed(derived_seed(self.seed, epoch))
                 self._epoch, self._order = epoch, torch.randperm(self.images, generator=generator)
+                if self._ends is not None:
+                    places = self._order + torch.rand((), dtype=torch.float64, generator=generator)[None]
+                    self._order = torch.searchsorted(self._ends, places, right=True).clamp_(max=self.images - 1)
             parts.append(self._order[start : start + missing])
             position, missing = position + len(parts[-1]), missing - len(parts[-1])
         return torch.cat(parts)

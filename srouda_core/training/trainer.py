@@ -8,60 +8,30 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from torch import Tensor
+
+from ..config.choices import Choices
 from ..config.schema import Settings
 from ..data.prepared import TrainingData
-from ..errors import UserError
 from ..files import fingerprint, locked, remove, replacing
 from ..hardware import describe, pick_device, seeded
 from ..methods.base import Method, Setup, method_class
 from ..methods.table import STUDENTS, TEACHERS
 from ..methods.views import PixelViews
-from ..models.backbones import check_backbone, usable_resolution
+from ..models.backbones import usable_resolution
 from ..models.checkpoint import read_checkpoint, save_model
-from ..models.classifier import Architecture, Classifier
+from ..models.classifier import Classifier
 from ..progress import Progress
 from ..records import prefixed
 from . import group
-from .familiarity import teachers_unfamiliar_share
+from .building import new_model
 from .features import teacher_views
 from .loop import Loop
 from .records import History, Snapshot
 from .sampler import derived_seed
+from .signs import teachers_agreement
 
 WIDEST_DEAD_ZONE = 0.25  # at each end, so that half of the range is always left
-
-
-def weight_files(settings: Settings) -> dict[str, Path]:
-    named = {
-        "model.weights": settings.model.weights,
-        "pretrain.weights": settings.pretrain.weights,
-        "self_train.robust_weights": settings.self_train.robust_weights,
-    }
-    return {key: Path(name).expanduser() for key, name in named.items() if name and name not in ("pretrained", "none")}
-
-
-def check_trainable(settings: Settings) -> None:
-    """The checks that need torch or timm."""
-    check_backbone(settings.model.backbone, "model.backbone")
-    if settings.pretrain.backbone != "same":
-        check_backbone(settings.pretrain.backbone, "pretrain.backbone")
-    for key, path in weight_files(settings).items():
-        if not path.is_file():
-            raise UserError(f"{key}: {path} is not a file. Name one, or write `pretrained` or `none`.")
-    if entry := STUDENTS[settings.self_train.method]:
-        method_class(entry).checked_options(settings.self_train.options)
-
-
-def new_model(settings: Settings, data: TrainingData, for_teacher: bool, weights: str | None = None) -> Classifier:
-    side, mirror = data.input_shape[1], settings.model.mirror
-    backbone, resolution, start = settings.model.backbone, min(side, settings.model.resolution), settings.model.weights
-    if for_teacher and settings.pretrain.backbone not in ("same", backbone):
-        backbone, resolution, start, mirror = settings.pretrain.backbone, side, settings.pretrain.weights, False
-    bottleneck = settings.pretrain.bottleneck if for_teacher else 0
-    architecture = Architecture(
-        backbone, usable_resolution(backbone, resolution), bottleneck, tuple(data.classes), data.input_shape, mirror
-    )
-    return Classifier(architecture, weights or start).to(pick_device())
 
 
 @dataclass(frozen=True)
@@ -72,15 +42,19 @@ class Trainer:
     record: dict[str, Any]  # the settings to keep in the checkpoint
     cache: Path  # for resume state and features
     progress: Progress
+    choices: Choices | None = None
 
-    def pretrain(self, folder: Path) -> None:
+    def pretrain(self, folder: Path, second_opinion: Tensor | None = None) -> None:
+        """`second_opinion` holds the classes that a probe gave the first target images."""
+
         def train(work: Path) -> tuple[Classifier, History]:
             settings = self.settings.pretrain
             teacher = new_model(self.settings, self.data, for_teacher=True)
             views = teacher_views(teacher, self.settings, self.data, self.cache, self.progress)
             method = method_class(TEACHERS[settings.method])(Setup(self.settings, self.data, teacher, views))
             history = self._loop("pretrain", method, settings.steps, work).run()
-            history.unfamiliar = teachers_unfamiliar_share(views, self.data)
+            if second_opinion is not None:
+                history.second_opinion = teachers_agreement(views, self.data.target, second_opinion)
             return teacher, history
 
         self._train_into(folder / "teacher.safetensors", train)
@@ -107,7 +81,7 @@ class Trainer:
 
     def _student_method(self, kind: Any, teacher: Classifier, work: Path) -> Any:
         settings, wanted = self.settings, self.settings.model
-        side = usable_resolution(wanted.backbone, min(wanted.resolution, self.data.input_shape[1]))
+        side = usable_resolution(wanted.backbone, wanted.resolution, self.data.input_shape[1])
         built = teacher.architecture
         agree = (built.backbone, built.resolution, built.mirror) == (wanted.backbone, side, wanted.mirror)
         student = deepcopy(teacher) if agree and kind.starts_from_teacher else new_model(settings, self.data, False)
@@ -144,7 +118,13 @@ class Trainer:
                 history.hardware, history.seconds = describe(device), max(history.seconds, monotonic() - started)
                 with replacing(file.parent) as draft:
                     save_model(
-                        draft / file.name, model, self.data.seen, settings=self.record, eps=self.record.get("eps")
+                        draft / file.name,
+                        model,
+                        self.data.seen,
+                        choices=self.choices,
+                        intake=self.data.intake,
+                        settings=self.record,
+                        eps=self.record.get("eps"),
                     )
                     history.write_json(draft / "history.json")
                     if (work / "snapshots").exists():

@@ -3,13 +3,14 @@
 all:
   eps: 8/255
   pretrain:
-    {backbone: same, frozen: false, steps: 20000, batch: 32, optimiser: sgd, lr: 0.004, weight_decay: 5e-4,
+    {measure: false, balance: 0, debias: 0, backbone: same, frozen: false,
+     steps: 20000, batch: 32, optimiser: sgd, lr: 0.004, weight_decay: 5e-4,
      schedule: inverse, alignment: 1, rma_patch: 2, consistency: 0, confidence: 0.95, neighbours: 0, target_augment: 1,
      usual_images: [1, 5000000], gpu_effort: 1,
      augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
   self_train:
     {steps: 20000, batch: 128, optimiser: adam, lr: 0.0015, backbone_lr: 1, weight_decay: 0, schedule: constant,
-     attack_steps: 10, random_start: false, eps_margin: 0, eps_warmup: 0, soft_labels: false, distil: 0,
+     rehearse: 0, attack_steps: 10, random_start: false, eps_margin: 0, eps_warmup: 0, soft_labels: false, distil: 0,
      meta: scalar, meta_every: 1, meta_weight: 1, anchor: false, teacher_lr: 0.001,
      usual_images: [1, 5000000], gpu_effort: 1,
      augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}

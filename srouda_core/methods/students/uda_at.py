@@ -6,10 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..base import Batches, Losses, Setup, Step, Stream
+from ...data.appearance import APPEARANCES
+from ..base import Batches, Losses, Setup, Step, Stream, class_weighted
 from ..losses import one_hot
 from ..student import Student
 from ..views import FeatureViews
+
+CENSUS = 4096  # target images by which the classes' shares are judged; their order is random
+SELDOM = 0.5  # of an even share
+MOST_BORROWED = 0.5
 
 
 class UDAAT(Student):
@@ -17,20 +22,34 @@ class UDAAT(Student):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if borrowed := self.settings.borrowed(len(setup.data.target)):
-            self.streams["target"] = Stream(setup.data.target, self.settings.batch - borrowed)
-            self.streams["borrowed"] = Stream(setup.data.source, borrowed)
+        if self.settings.borrow or self.settings.rehearse:
+            self._borrow(setup)
+        looks = setup.settings.pretrain.augment.model_dump(include={*APPEARANCES})
+        self.like_target = self.settings.augment.model_copy(update=looks)
         self.projection = None
         if isinstance(self.views, FeatureViews) and self.settings.distil:
             self.centre = self.views.target_features.mean(0).float()
             self.projection = nn.Linear(self.width, len(self.centre))
+
+    def _borrow(self, setup: Setup) -> None:
+        """Source images fill part of each batch: more for a small target, which is soon learnt by heart, and for
+        classes that the target seldom shows, which would be forgotten."""
+        settings, target = self.settings, setup.data.target
+        device, chunks = self.student.network.mean.device, torch.arange(min(len(target), CENSUS)).split(settings.batch)
+        shown = torch.cat([self.pseudo_labels(target.batch(chunk, device)) for chunk in chunks]).mean(0).cpu()
+        lacking = (1 / self.classes - shown / SELDOM).clamp(min=0) * bool(settings.rehearse)
+        few = (settings.borrow or 0) * (1 - len(target) / min(settings.usual_images))
+        evenly = max(settings.rehearse, few - float(lacking.sum()))
+        if count := int(settings.batch * min(evenly + float(lacking.sum()), MOST_BORROWED)):
+            self.streams["target"] = Stream(target, settings.batch - count)
+            self.streams["borrowed"] = class_weighted(setup.data.source, count, lacking + evenly / self.classes)
 
     def adversarial_losses(self, batches: Batches, step: Step) -> tuple[Tensor, Losses]:
         """The attacked target images; Eq. 10 and 11, and the pull towards a frozen teacher's features."""
         target, borrowed = batches["target"], batches.get("borrowed")
         images, labels = self.view(target), self.pseudo_labels(target)
         if borrowed is not None:
-            images = torch.cat([images, self.view(borrowed)])
+            images = torch.cat([images, self.view(borrowed, self.like_target)])
             labels = torch.cat(
                 [labels, one_hot(borrowed.true_labels, labels.new_empty(len(borrowed.indices), self.classes))]
             )

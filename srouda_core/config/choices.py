@@ -1,0 +1,40 @@
+"""What was measured on the user's data before training: a layer between the recipe and the user's settings."""
+
+from copy import deepcopy
+from typing import Any
+
+from pydantic import BaseModel
+
+from .schema import KINDS, Augment, Kind
+
+ONLY_IF_MEASURED = ("invert", "light", "texture")
+SCALED = (*(name for name in Augment.model_fields if name != "flip"), "eps_margin")
+
+
+class Choices(BaseModel):
+    kind: Kind  # whose recipe applies
+    resolution: int | None = None  # of a small network, where the recipe's loses too much
+    flip: bool | None = None  # also decides whether a model that may averages over the mirror image
+    shares: dict[str, float] = {}  # of the recipe's amount, for each augmentation and for `eps_margin`
+    effort: int = 1  # multiplies the student's steps
+    evidence: list[str] = []  # in sentences
+
+    def applied_to(self, recipe: dict[str, Any]) -> dict[str, Any]:
+        """`recipe` has been checked against the schema."""
+        recipe, shares = deepcopy(recipe), dict.fromkeys(ONLY_IF_MEASURED, 0.0) | self.shares
+        for section in (recipe["pretrain"]["augment"], recipe["self_train"]["augment"], recipe["self_train"]):
+            section |= {name: section[name] * share for name, share in shares.items() if name in section}
+        if self.flip is not None:
+            recipe["pretrain"]["augment"]["flip"] = recipe["self_train"]["augment"]["flip"] = self.flip
+            recipe["model"]["mirror"] &= self.flip
+        recipe["self_train"]["steps"] *= self.effort
+        recipe["model"]["resolution"] = self.resolution or recipe["model"]["resolution"]
+        return recipe
+
+
+# Settings that are equal under each of these are equal under any choices.
+EXTREMES = [
+    Choices(kind=kind, flip=bool(share), resolution=16 * share, shares=dict.fromkeys(SCALED, share))
+    for kind in KINDS
+    for share in (0, 1)
+]

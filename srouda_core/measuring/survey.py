@@ -1,0 +1,146 @@
+"""From measurements to choices: the kind of teacher, its resolution, the augmentation and the training margin."""
+
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..config.choices import Choices
+from ..config.names import OWN_BACKBONES
+from ..config.schema import Kind, Settings
+from ..data.prepared import TrainingData
+from ..errors import UserError
+from ..hardware import pick_device, seeded
+from ..progress import Progress
+from ..training import group
+from ..training.building import new_model
+from .invariances import Embed, Invariances
+from .probes import Probe, embedder, pretrained_probe, small_probe
+from .sample import sample_of
+
+type SettingsOf = Callable[[Kind | Choices], Settings]
+
+SMALL_INPUT = 64
+SURE_ACCURACY, SURE_AGREEMENT = 0.9, 0.85  # of a small probe that leaves nothing for a pretrained one to add
+CLEAR_LEAD = 0.1  # of one probe's score over another's
+STRONG = 0.55  # the contrast from which images get the whole training margin
+TEXTURED_STEPS = 2  # robustness on a busy ground takes longer to learn
+STARTS = ("pretrained", "none")
+WORDS = {"invert": "inverting", "light": "relighting", "texture": "recolouring with textures"}
+
+
+class Survey(NamedTuple):
+    choices: Choices
+    second_opinion: Tensor | None = None  # the chosen probe's classes for the first target images
+
+
+def survey(settings_of: SettingsOf, data: TrainingData, progress: Progress) -> Survey:
+    settings = settings_of(data.kind)
+    if not settings.pretrain.measure:
+        return Survey(Choices(kind=data.kind))
+    with seeded(0, pick_device()), progress.task("measure", 1) as advance:
+        found = group.of_first(_Surveyor(settings_of, data).decide())
+        advance(1)
+    progress.note("\n".join(found.choices.evidence), logging.INFO)
+    return found
+
+
+class _Surveyor:
+    def __init__(self, settings_of: SettingsOf, data: TrainingData) -> None:
+        self.settings_of, self.data, self.sample = settings_of, data, sample_of(data)
+        self.large = data.input_shape[1] > SMALL_INPUT
+        self.pretrained: Kind = "photos" if self.large else "thumbnails"
+
+    def _named_kind(self) -> Kind | None:
+        """The recipe that the user's own settings call for."""
+        settings = self.settings_of("digits")
+        teacher, student = settings.pretrain, settings.model
+        # A file of weights is for the backbone that the images' size suggests, unless the user names a small one.
+        usual = self.settings_of(self.pretrained)
+        teachers_file = teacher.weights not in STARTS and usual.pretrain.backbone not in ("same", *OWN_BACKBONES)
+        students_file = student.weights not in STARTS and self.large
+        foreign = teacher.frozen or teacher.backbone not in ("same", *OWN_BACKBONES)
+        return settings.data.kind or (self.pretrained if foreign or teachers_file or students_file else None)
+
+    def _embedder(self, kind: Kind) -> Embed:
+        settings = self.settings_of(kind)
+        return embedder(new_model(settings, self.data, for_teacher=False), settings.precision)
+
+    def decide(self) -> Survey:
+        named = self._named_kind()
+        if named and named != "digits":
+            embed = self._embedder(named)
+            return self._with_pretrained(named, embed, pretrained_probe(self.sample, embed), "as the settings ask")
+        choices, small = self._small(None)
+        if named or (not self.large and small.accuracy >= SURE_ACCURACY and small.agreement >= SURE_AGREEMENT):
+            return self._with_small(choices, small, "as the settings ask" if named else f"its probe has {small}")
+        try:
+            embed = self._embedder(self.pretrained)
+        except UserError:
+            if self.large:
+                raise
+            return self._with_small(choices, small, f"its probe has {small}, and no pretrained weights could be had")
+        frozen = pretrained_probe(self.sample, embed)
+        # Fine detail may be all that the small network lacks.
+        if small.accuracy < SURE_ACCURACY and frozen.score < SURE_ACCURACY * SURE_AGREEMENT and self._finer():
+            finer = self._small(self._finer())
+            choices, small = finer if finer[1].score > small.score + CLEAR_LEAD / 2 else (choices, small)
+        reason = f"the small probe has {small}; the pretrained one has {frozen}"
+        # Where two sure probes disagree on large images, the one that has seen the world is the safer.
+        needed = CLEAR_LEAD if self.large and small.agreement_with(frozen) < SURE_AGREEMENT else -CLEAR_LEAD / 4
+        if small.score - frozen.score > needed:
+            return self._with_small(choices, small, reason)
+        return self._with_pretrained(self.pretrained, embed, frozen, reason)
+
+    def _finer(self) -> int | None:
+        side = self.data.input_shape[1]
+        finer = side // -(-side // SMALL_INPUT)
+        return finer if finer > self.settings_of("digits").model.resolution else None
+
+    def _small(self, resolution: int | None) -> tuple[Choices, Probe]:
+        choices = self._augmentation("digits", self.plain_invariances).model_copy(update={"resolution": resolution})
+        return choices, small_probe(self.sample, self.data, self.settings_of(choices))
+
+    @cached_property
+    def plain_invariances(self) -> Invariances:
+        return Invariances(self.sample)
+
+    def _with_small(self, choices: Choices, probe: Probe, reason: str) -> Survey:
+        side = self.settings_of(choices).model.resolution
+        choices.evidence.insert(0, f"Teacher: a small network at {side} px, trained here ({reason}).")
+        return Survey(choices, probe.answers)
+
+    def _with_pretrained(self, kind: Kind, embed: Embed, probe: Probe, reason: str) -> Survey:
+        choices = self._augmentation(kind, Invariances(self.sample, embed))
+        choices.evidence.insert(0, f"Teacher: a pretrained backbone ({reason}).")
+        return Survey(choices, probe.answers)
+
+    def _augmentation(self, kind: Kind, measured: Invariances) -> Choices:
+        settings, small = self.settings_of(kind), kind == "digits"
+        shares = measured.distortion_shares((settings.pretrain if small else settings.self_train).augment)
+        cut = [f"{name} to {share:.0%}" for name, share in shares.items() if share < 1 and name != "stroke"]
+        keeps = measured.mirror_keeps_class()
+        flip = keeps and (not small or measured.source_is_symmetric())
+        why = (
+            "it changes the class"
+            if not keeps
+            else "it keeps the class"
+            if flip
+            else "the source has few mirror images"
+        )
+        evidence = [f"Mirroring: {'on' if flip else 'off'}, as {why}."]
+        if cut:
+            evidence.append(f"Distortions: cut {', '.join(cut)} of the usual, as more makes classes collide.")
+        if small:
+            for name, (share, keeps) in measured.appearances().items():
+                shares[name] = float(keeps)
+                verdict = "on" if keeps else "off, as the class depends on it"
+                evidence.append(f"Appearance: {share:.0%} of the target calls for {WORDS[name]}, which is {verdict}.")
+            contrast = measured.contrast()
+            shares["eps_margin"] = round(min(1, contrast / STRONG), 2)
+            if shares["eps_margin"] < 1:
+                evidence.append(f"Training margin: {shares['eps_margin']:.0%} of the usual, for faint images.")
+        effort = TEXTURED_STEPS if shares.get("texture") and measured.target_is_busy() else 1
+        return Choices(kind=kind, flip=flip, shares=shares, effort=effort, evidence=evidence)
