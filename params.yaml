@@ -61,7 +61,7 @@ pretrain:  # the teacher
   schedule: null  # one-cycle, inverse or constant
   alignment: null  # multiplies the method's published weight
   balance: null  # 1 draws the source's classes equally often, 0 as they come
-  debias: null  # how fast a cluster is moved back to a class that lacks it, on a target that proves to be balanced
+  debias: null  # how fast the teacher's own labels are biased against a cluster that locks to a wrong class; 0 for never
   target_augment: null  # the share of `augment` that masked target images get
   rma: 0.25  # share of patches that random masked augmentation blacks out
   rma_patch: null  # their side, in pixels

@@ -231,7 +231,7 @@ def test_target_labels_follow_shifted_unbalanced_clusters_and_give_none_to_an_ab
     centres, known = torch.randn(4, 64), torch.arange(120) % 4
     labels = torch.tensor([0] * 150 + [1] * 15 + [2] * 35)
     source = centres[known] + 0.5 * torch.randn(120, 64)
-    target = 0.5 * centres[labels] + 0.7 * torch.randn(3, 64)[labels] + 0.8 * torch.randn(200, 64)
+    target = 0.5 * centres[labels] + 0.7 * torch.randn(3, 64)[labels] + torch.randn(200, 64)
     assert (torch.cdist(target, centres).argmin(1) != labels).sum() > 5
     assert torch.equal(target_labels(source, known, target, 4, 10).argmax(1), labels)
 

@@ -13,7 +13,7 @@ from support import QUICK_SETTINGS, Notes, drawn_task, metrics_of, parse_overrid
 from srouda_core import UserError, adapt
 from srouda_core.config.choices import Choices
 from srouda_core.config.params import Params
-from srouda_core.data.appearance import APPEARANCES
+from srouda_core.data.appearance import APPEARANCES, with_tones_of
 from srouda_core.data.shards import ImageSet
 from srouda_core.evaluation.alarm import warnings_of
 from srouda_core.measuring import probes
@@ -181,6 +181,14 @@ def test_a_class_that_the_target_lacks_is_rehearsed_from_the_source(monkeypatch)
     borrowed = UDAAT(setup_of(data, "self_train.batch=100")).streams["borrowed"]
     per_class = borrowed.batch * data.source.labels.bincount(borrowed.weights) / borrowed.weights.sum()
     assert per_class.tolist() == pytest.approx([1.25] * 8 + [11.25] * 2, rel=0.05)
+    assert UDAAT(setup_of(data)).offsets.tolist() == [0] * 8 + [-4] * 2
+
+
+def test_an_image_takes_anothers_tones_in_its_own_order():
+    images, examples = torch.rand(2, 1, 5, 5), torch.rand(3, 1, 5, 5) ** 3
+    toned = with_tones_of(examples, images).flatten(1)
+    assert torch.allclose(toned.sort().values, examples[:2].flatten(1).sort().values, atol=1e-6)
+    assert torch.equal(toned.argsort(), images.flatten(1).argsort())
 
 
 @pytest.mark.parametrize(
@@ -189,7 +197,7 @@ def test_a_class_that_the_target_lacks_is_rehearsed_from_the_source(monkeypatch)
         ([10] * 8 + [13, 7], True),
         ([10] * 10, False),
         ([16, 14, 10, 9, 9, 8, 9, 9, 7, 9], False),
-        ([11] * 9 + [1], False),
+        ([11] * 9 + [7], False),
     ],
 )
 def test_classes_get_a_bias_only_on_a_target_that_is_balanced_but_for_a_cluster(sizes, moves):

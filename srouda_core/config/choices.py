@@ -16,7 +16,6 @@ class Choices(BaseModel):
     resolution: int | None = None  # of a small network, where the recipe's loses too much
     flip: bool | None = None  # also decides whether a model that may averages over the mirror image
     shares: dict[str, float] = {}  # of the recipe's amount, for each augmentation and for `eps_margin`
-    effort: int = 1  # multiplies the student's steps
     evidence: list[str] = []  # in sentences
 
     def applied_to(self, recipe: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +26,6 @@ class Choices(BaseModel):
         if self.flip is not None:
             recipe["pretrain"]["augment"]["flip"] = recipe["self_train"]["augment"]["flip"] = self.flip
             recipe["model"]["mirror"] &= self.flip
-        recipe["self_train"]["steps"] *= self.effort
         recipe["model"]["resolution"] = self.resolution or recipe["model"]["resolution"]
         return recipe
 

@@ -58,5 +58,13 @@ def retexture(images: Tensor) -> Tensor:
     )
 
 
+def with_tones_of(examples: Tensor, images: Tensor) -> Tensor:
+    """Gives each image the histogram of brightness of one of at least as many examples, and keeps its hues."""
+    grey = images.mean(1, keepdim=True).flatten(2)
+    tones = examples[: len(images)].mean(1, keepdim=True).flatten(2).sort(2).values
+    shift = torch.empty_like(grey).scatter_(2, grey.argsort(dim=2, stable=True), tones) - grey
+    return (images + shift.view(len(images), 1, *images.shape[2:])).clamp_(0, 1)
+
+
 # By their keys in the settings, the mildest first.
 APPEARANCES = {"invert": invert, "light": relight, "texture": retexture}

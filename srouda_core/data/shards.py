@@ -69,6 +69,10 @@ class ImageSet:
     def of(cls, images: Tensor, labels: Tensor | None = None, domains: Tensor | None = None) -> ImageSet:
         return cls([images], labels, [_digest(images)], domains)
 
+    def pooled(self, pool: Callable[[Tensor], Tensor]) -> ImageSet:
+        shards = [torch.cat([pool(part.float()).round().byte() for part in shard.split(64)]) for shard in self.shards]
+        return ImageSet(shards, self.labels, self.digests, self.domains)
+
     def __len__(self) -> int:
         return sum(map(len, self.shards))
 

@@ -96,13 +96,13 @@ def split_task(source: Decoded, target: Decoded, given_test: Decoded | None, tra
     elif test is None or (transductive and not given_test) or (given_test and not tested.is_users):
         test = np.ones(len(tested.labels), bool)
     assert test is not None
-    held = test | (tested.splits == "test") | (tested.splits == "val")
+    held = test | np.isin(tested.splits, ("test", "val"))
     source_test = own_test(source)
     source_test = _drawn(source, in_source, source.labels) if source_test is None else source_test
 
     def trains(domain: Decoded, *others: Indices) -> Mask:
         """No exact copy of a test image trains, from either domain."""
-        apart = (domain.splits == "test") | (domain.splits == "val")
+        apart = np.isin(domain.splits, ("test", "val")) & domain.is_users
         return ~apart & ~np.isin(domain.hashes, np.concatenate([tested.hashes[held], *others]))
 
     source_train = trains(source, source.hashes[source_test]) & (source.labels != UNLABELLED)

@@ -24,7 +24,6 @@ MISLED, INTRUDING, SIGMAS = (0.03, 0.25), (0.1, 0.3), 2.5
 TERRITORY = 0.2  # the share of its class that lies within an image's radius
 NEEDED_LOSS = 0.15  # of the accuracy, by which something that a change destroys counts as needed
 SYMMETRIC = 0.3  # the share of images that are nearest to a mirror image, where half would be if all were alike
-BUSY = 0.15
 FOREIGN, CALLED_FOR = 0.15, 0.1  # a distance between looks, and the share of the target that must be so far off
 
 
@@ -165,7 +164,3 @@ class Invariances:
         """How far the figure lies from the ground in the target's fainter images, from 0 to 1."""
         values = resized(self.target, 32).flatten(2)
         return float((values - values.median(2, keepdim=True).values).abs().mean(1).quantile(0.97, 1).quantile(0.1))
-
-    def target_is_busy(self) -> bool:
-        """Whether its grounds differ widely from image to image."""
-        return float(_looks(self.target)[:, 0].std()) > BUSY

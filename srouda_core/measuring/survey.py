@@ -26,7 +26,6 @@ SMALL_INPUT = 64
 SURE_ACCURACY, SURE_AGREEMENT = 0.9, 0.85  # of a small probe that leaves nothing for a pretrained one to add
 CLEAR_LEAD = 0.1  # of one probe's score over another's
 STRONG = 0.55  # the contrast from which images get the whole training margin
-TEXTURED_STEPS = 2  # robustness on a busy ground takes longer to learn
 STARTS = ("pretrained", "none")
 WORDS = {"invert": "inverting", "light": "relighting", "texture": "recolouring with textures"}
 
@@ -142,5 +141,4 @@ class _Surveyor:
             shares["eps_margin"] = round(min(1, contrast / STRONG), 2)
             if shares["eps_margin"] < 1:
                 evidence.append(f"Training margin: {shares['eps_margin']:.0%} of the usual, for faint images.")
-        effort = TEXTURED_STEPS if shares.get("texture") and measured.target_is_busy() else 1
-        return Choices(kind=kind, flip=flip, shares=shares, effort=effort, evidence=evidence)
+        return Choices(kind=kind, flip=flip, shares=shares, evidence=evidence)

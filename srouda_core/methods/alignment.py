@@ -14,8 +14,9 @@ from .views import FeatureViews
 # The teacher's own labels count only once the source has taught it something.
 TRUST_FROM, TRUST_OVER = 0.15, 0.2
 MEMORY = 0.98  # of the classes' shares and biases, from one step to the next
-# An even target: this share of the classes lies so near to an even share, and none so far from it, in logarithms.
-EVEN_CLASSES, EVEN_WITHIN, UNEVEN_BEYOND, FEWEST_CLASSES = 0.7, 0.12, 0.5, 6
+NUDGE = 0.7  # logits
+EVEN, TOLERATED, UNEVEN = 0.07, 0.1, 1.3  # logarithms of a class's share over an even share
+FEWEST_CLASSES = 8  # for half of them to be even by more than chance
 
 
 class Alignment(ERM):
@@ -61,16 +62,18 @@ class Alignment(ERM):
         step.descend("teacher", losses)
 
     def _own_labels(self, logits: Tensor, step: Step) -> Tensor:
-        """Probabilities, after a bias for each class.
+        """Probabilities, after a bias for each class, against a cluster that locks to the wrong one.
 
-        A cluster between two classes can lock to the wrong one. Where nearly all classes prove to be equally common,
-        that shows as one class a little short and one a little over, and the biases move the least certain images
-        across. On any other target they stay zero.
+        A small bias always favours the classes that the teacher gives seldom, and moves only unsure images. A larger one
+        builds up only where half of the classes prove to be equally common, while one is short and another is over.
         """
-        probabilities = (logits + self.biases).softmax(1)
+        nudge = (self.class_shares * self.classes).log().clamp(-NUDGE, NUDGE) * bool(self.settings.debias)
+        probabilities = (logits + self.biases - nudge).softmax(1)
         self.class_shares.lerp_(step.average(probabilities.mean(0)), 1 - MEMORY)
         excess = (self.class_shares * self.classes).log()
-        even = (excess.abs().quantile(EVEN_CLASSES) < EVEN_WITHIN) & (excess.abs().max() < UNEVEN_BEYOND)
-        rate = self.settings.debias * (self.classes >= FEWEST_CLASSES) * even
-        self.biases.mul_(MEMORY).sub_(rate * F.softshrink(excess.clamp(-1, 1), EVEN_WITHIN))
+        even = (excess.abs().quantile(0.5) < EVEN) & (excess.abs().max() < UNEVEN) & (self.classes >= FEWEST_CLASSES)
+        misplaced = even & (excess.max() > TOLERATED) & (excess.min() < -TOLERATED)
+        self.biases.mul_(MEMORY).sub_(
+            self.settings.debias * misplaced * F.softshrink(excess.clamp(-0.5, 0.5), TOLERATED)
+        )
         return probabilities

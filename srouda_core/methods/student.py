@@ -42,7 +42,7 @@ class Student(Method):
         return {"student": Trainable(self.settings, [self])}
 
     def view(self, batch: Batch, changes: Augment | None = None) -> Tensor:
-        return augment(self.student.pool(batch.images), changes or self.settings.augment)
+        return augment(self.student.pooled(batch.images), changes or self.settings.augment)
 
     def outputs(self, *views: Tensor) -> list[Outputs]:
         """One pass for all, so that batch norm sees the mixture whose statistics it will keep."""

@@ -29,8 +29,7 @@ class PixelViews:
         return augment(self.target(batch), self.settings.augment)
 
     def target(self, batch: Batch) -> Tensor:
-        pooled: Tensor = self.classifier.pool(batch.images)
-        return pooled
+        return self.classifier.pooled(batch.images)
 
     def masked(self, batch: Batch) -> Tensor:
         """Masks every other image, so that the teacher also learns from whole augmented ones."""

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -31,6 +31,7 @@ from .records import History, Snapshot
 from .sampler import derived_seed
 from .signs import teachers_agreement
 
+POOLED_ONCE_FROM = 3  # times the resolution
 WIDEST_DEAD_ZONE = 0.25  # at each end, so that half of the range is always left
 
 
@@ -51,7 +52,9 @@ class Trainer:
             settings = self.settings.pretrain
             teacher = new_model(self.settings, self.data, for_teacher=True)
             views = teacher_views(teacher, self.settings, self.data, self.cache, self.progress)
-            method = method_class(TEACHERS[settings.method])(Setup(self.settings, self.data, teacher, views))
+            method = method_class(TEACHERS[settings.method])(
+                Setup(self.settings, self._data_for(teacher), teacher, views)
+            )
             history = self._loop("pretrain", method, settings.steps, work).run()
             if second_opinion is not None:
                 history.second_opinion = teachers_agreement(views, self.data.target, second_opinion)
@@ -79,6 +82,14 @@ class Trainer:
 
         self._train_into(folder / "model.safetensors", train)
 
+    def _data_for(self, *models: Classifier) -> TrainingData:
+        """Pooling large images at every step would cost a small network more than its own passes."""
+        side, *others = {model.architecture.resolution for model in models}
+        if others or self.settings.pretrain.frozen or side * POOLED_ONCE_FROM > self.data.input_shape[1]:
+            return self.data
+        source, target = (images.pooled(models[0].pool) for images in (self.data.source, self.data.target))
+        return replace(self.data, source=source, target=target)
+
     def _student_method(self, kind: Any, teacher: Classifier, work: Path) -> Any:
         settings, wanted = self.settings, self.settings.model
         side = usable_resolution(wanted.backbone, wanted.resolution, self.data.input_shape[1])
@@ -88,7 +99,7 @@ class Trainer:
         student.set_dead_zone(min((settings.self_train.dead_zone or 0) * settings.eps, WIDEST_DEAD_ZONE))
         views = teacher_views(teacher, settings, self.data, self.cache, self.progress)
         robust = self._robust_model(work) if kind.needs_robust_model else None
-        return kind(Setup(settings, self.data, student, views, robust))
+        return kind(Setup(settings, self._data_for(student, teacher), student, views, robust))
 
     def _robust_model(self, work: Path) -> Classifier:
         """From the file that the user names, or else from adversarial training on the source."""

@@ -31,7 +31,7 @@ class SRoUDA(UDAAT):
             step.descend("student", losses)
             return
 
-        examples = (self.student.pool(source.images), source.true_labels)
+        examples = (self.student.pooled(source.images), source.true_labels)
         on_target, teacher_losses = self.teacher_losses(source, target)
         if self.settings.meta == "exact":
             before = meta.weights_of(student)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...data.appearance import APPEARANCES
+from ...data.appearance import APPEARANCES, with_tones_of
 from ..base import Batches, Losses, Setup, Step, Stream, class_weighted
 from ..losses import one_hot
 from ..student import Student
@@ -15,6 +15,7 @@ from ..views import FeatureViews
 CENSUS = 4096  # target images by which the classes' shares are judged; their order is random
 SELDOM = 0.5  # of an even share
 MOST_BORROWED = 0.5
+LOWEST_OFFSET = -4
 
 
 class UDAAT(Student):
@@ -22,6 +23,7 @@ class UDAAT(Student):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        self.offsets: Tensor | None = None
         if self.settings.borrow or self.settings.rehearse:
             self._borrow(setup)
         looks = setup.settings.pretrain.augment.model_dump(include={*APPEARANCES})
@@ -38,6 +40,9 @@ class UDAAT(Student):
         device, chunks = self.student.network.mean.device, torch.arange(min(len(target), CENSUS)).split(settings.batch)
         shown = torch.cat([self.pseudo_labels(target.batch(chunk, device)) for chunk in chunks]).mean(0).cpu()
         lacking = (1 / self.classes - shown / SELDOM).clamp(min=0) * bool(settings.rehearse)
+        if lacking.any():
+            # Logit adjustment (Menon et al. 2021), or the student would learn that the target's look rules them out.
+            self.offsets = (1 - self.classes * lacking).clamp(min=0).log().clamp(min=LOWEST_OFFSET).to(device)
         few = (settings.borrow or 0) * (1 - len(target) / min(settings.usual_images))
         evenly = max(settings.rehearse, few - float(lacking.sum()))
         if count := int(settings.batch * min(evenly + float(lacking.sum()), MOST_BORROWED)):
@@ -49,13 +54,21 @@ class UDAAT(Student):
         target, borrowed = batches["target"], batches.get("borrowed")
         images, labels = self.view(target), self.pseudo_labels(target)
         if borrowed is not None:
-            images = torch.cat([images, self.view(borrowed, self.like_target)])
+            restyled = self.view(borrowed, self.like_target)
+            if self.offsets is not None and self.projection is not None:  # pretrained students get no other restyling
+                restyled[::2] = with_tones_of(images, restyled[::2])
+            images = torch.cat([images, restyled])
             labels = torch.cat(
                 [labels, one_hot(borrowed.true_labels, labels.new_empty(len(borrowed.indices), self.classes))]
             )
         adversarial = self.adversary(images, labels.argmax(1), step)
         (outputs,) = self.outputs(adversarial)
-        losses = {"adversarial": F.cross_entropy(outputs.logits, labels)}
+        logits = outputs.logits
+        if self.offsets is not None:
+            logits = (
+                logits + self.offsets * (torch.arange(len(logits), device=logits.device) < len(target.indices))[:, None]
+            )
+        losses = {"adversarial": F.cross_entropy(logits, labels)}
         if self.projection is not None:
             features = torch.cat([self.views.target(target), *([self.views.source(borrowed)] if borrowed else [])])
             similarity = F.cosine_similarity(self.projection(outputs.features), features - self.centre)
