@@ -42,6 +42,10 @@ def disc(pen, name, random, _in_target):
     pen.ellipse([*(centre - radius), *(centre + radius)], "black" if name.isdecimal() else name)
 
 
+def figure(pen, name, *rest):
+    return (needle if name.isdecimal() else disc)(pen, name, *rest)
+
+
 def with_target(data, change):
     return replace(data, target=ImageSet.of((change(data.target.shards[0] / 255) * 255).byte()))
 
@@ -74,6 +78,12 @@ def test_a_change_that_turns_one_class_into_another_is_cut(draw, classes, mirror
         (needle, ["0", "90"], lambda images: 0.3 + 0.4 * images, {"light": True}),
         (needle, ["0", "90"], APPEARANCES["texture"], {"texture": True}),
         (disc, ["red", "green", "blue"], APPEARANCES["texture"], {"texture": False}),
+        (
+            figure,
+            ["0", "45", "90", "135", "180", "225", "270", "red", "blue"],
+            APPEARANCES["texture"],
+            {"texture": False},
+        ),
         (disc, ["#222", "#777", "#bbb"], lambda images: 0.3 + 0.4 * images, {"light": False}),
     ],
 )
@@ -83,6 +93,11 @@ def test_appearance_changes_where_the_target_calls_for_it_and_the_class_allows(d
         for name, (_, keeps) in measured(with_target(drawn_task(draw, classes), change)).appearances().items()
     }
     assert found.items() >= expected.items() and bool(found) == bool(expected)
+
+
+def test_inverting_keeps_hues():
+    pixels = torch.tensor([[1.0, 1, 1], [0.2, 0.2, 0.2], [0.9, 0.3, 0.1]]).view(3, 3, 1, 1)
+    assert APPEARANCES["invert"](pixels).flatten().tolist() == pytest.approx([0, 0, 0, 0.8, 0.8, 0.8, 0.9, 0.3, 0.1])
 
 
 def probe(accuracy, agreement, shift=0):

@@ -149,6 +149,7 @@ def test_label_files_as_people_save_them(form):
         (([], "C:\\data\\{},{k}"), "absolute paths"),
         ((["images/a-0.png,7"], "images/{},{k}"), "line 2: .* another label"),
         ((["images/gone.png,1"], "images/{},{k}"), "line 1: 'images/gone.png'"),
+        ((["file,label,split", "images/a-0.png,0,train"], "images/{},{k},tset"), "line 3: 'tset' is no split"),
         ((["é"], "images/{},{k}", "cp1252"), "UTF-8"),
         ((["a,b"], "{n}x,{k}"), "names no image"),
     ],

@@ -20,7 +20,8 @@ def _field(images: Tensor, knots: int, channels: int = 1) -> Tensor:
 
 
 def invert(images: Tensor) -> Tensor:
-    return 1 - images
+    """Swaps dark and light, and keeps each hue, which may be the class."""
+    return images + (1 - images.amax(1, keepdim=True) - images.amin(1, keepdim=True))
 
 
 def relight(images: Tensor) -> Tensor:

@@ -95,6 +95,7 @@ def in_eight_bits(image: Image.Image, samples: Samples, span: tuple[float, float
     picture = Image.fromarray((levels * 255).round().astype(np.uint8))
     if not literal and (clear := _clear(image, samples)).any():
         picture.putalpha(Image.fromarray(~clear))
+    image.load()  # a TIFF turns itself upright now
     with suppress(Exception):  # a damaged EXIF block raises many types
         picture.getexif()[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
     return picture

@@ -113,7 +113,9 @@ def _columns(file: Path, header: Line, lines: Sequence[Line], paths: int) -> tup
 
     def holds_splits(column: int) -> bool:
         words = {line.at(column).lower() for line in lines} - {""}
-        return words <= SPLIT_WORDS.keys() and (titles[column] in SPLIT_TITLES or len(words) > 1)
+        if titles[column] in SPLIT_TITLES:
+            return any(map(split_of, words))
+        return len(words) > 1 and words <= SPLIT_WORDS.keys()
 
     def counts_rows(column: int) -> bool:  # as pandas writes its index
         cells = {line.at(column) for line in lines}
@@ -145,7 +147,8 @@ def _parts(lines: list[Line], layout: Layout, locator: Locator) -> tuple[Line, l
 
 def _label(cell: str) -> str | None:
     """pandas writes whole numbers as 1.0 where one is missing."""
-    return None if cell in NO_LABEL else unicodedata.normalize("NFC", re.sub(r"^(\d+)[.,]0+$", r"\1", cell))
+    label = re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell.split()))
+    return None if label in NO_LABEL else unicodedata.normalize("NFC", label)
 
 
 def _refuse_case_twins(file: Path, typed: set[str], labels: set[str]) -> None:
@@ -190,6 +193,10 @@ def file_table(file: Path) -> Table:
             missing.append(f"line {line.number}: '{line.at(layout.column)[:80]}'")
             continue
         row = Row(path, _label(line.at(label)), split_of(line.at(split)))
+        if line.at(split) and not row.split:
+            raise UserError(
+                f"{file}, line {line.number}: '{line.at(split)[:80]}' is no split. Write train, val or test."
+            )
         if rows.setdefault(path, row) != row:
             raise UserError(f"{file}, line {line.number}: {path} came before with another label or split. Keep one.")
     if missing:

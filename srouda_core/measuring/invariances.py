@@ -22,7 +22,7 @@ TELLING = 0.8  # a space counts if its accuracy is this share of the best one's
 # Shares of all images, and of one class, that make a collision, if they are beyond this many standard deviations.
 MISLED, INTRUDING, SIGMAS = (0.03, 0.25), (0.1, 0.3), 2.5
 TERRITORY = 0.2  # the share of its class that lies within an image's radius
-NEEDED_LOSS = 0.15  # of the accuracy, by which something that a change destroys counts as needed
+NEEDED = (0.15, 0.35)  # the same, for what a change destroys to count as needed
 SYMMETRIC = 0.3  # the share of images that are nearest to a mirror image, where half would be if all were alike
 FOREIGN, CALLED_FOR = 0.15, 0.1  # a distance between looks, and the share of the target that must be so far off
 
@@ -79,7 +79,7 @@ class Space:
         distance, nearest = distances.min(1)
         return ((self.labels[nearest] != self.labels) & (distance < self.radius[nearest])).float()
 
-    def _is_real(self, lost: Tensor, overall: float, in_a_class: float) -> bool:
+    def is_real(self, lost: Tensor, overall: float, in_a_class: float) -> bool:
         def beyond(groups: Tensor, least: float) -> bool:
             net, moved = groups.bincount(lost), groups.bincount(lost.square())
             return bool(((net > least * groups.bincount()) & (net > SIGMAS * moved.sqrt())).any())
@@ -95,7 +95,7 @@ class Space:
         changed = [self._distances(self.embed(images)) for images in copies]
         misled = self.right.float() - self._is_right(torch.cat([self.distances, *changed]).T).float()
         intruding = torch.stack([*map(self._intrudes, changed)]).mean(0) - self._intrudes(self.distances)
-        return self._is_real(misled, *MISLED) or (not blurred and self._is_real(intruding, *INTRUDING))
+        return self.is_real(misled, *MISLED) or (not blurred and self.is_real(intruding, *INTRUDING))
 
     def share_nearer_to(self, copies: Tensor) -> float:
         return float((self._distances(self.embed(copies)).amin(0) < self.distances.amin(0)).float().mean())
@@ -118,8 +118,8 @@ class Invariances:
 
     def _is_needed(self, without: Embed) -> bool:
         """Whether the classes rest on what `without` takes out of an image. Copies would be too varied to show it."""
-        left = max(Space(space.embed, without(self.source), self.labels).accuracy for space in self.spaces)
-        return left < (1 - NEEDED_LOSS) * self.best.accuracy
+        left = (Space(space.embed, without(self.source), self.labels).right for space in self.spaces)
+        return all(self.best.is_real(self.best.right.float() - right.float(), *NEEDED) for right in left)
 
     def mirror_keeps_class(self) -> bool:
         return not self._collides([self.source.flip(3)])

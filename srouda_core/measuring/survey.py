@@ -18,7 +18,7 @@ from ..training import group
 from ..training.building import new_model
 from .invariances import Embed, Invariances
 from .probes import Probe, embedder, pretrained_probe, small_probe
-from .sample import sample_of
+from .sample import MOST_CLASSES, sample_of
 
 type SettingsOf = Callable[[Kind | Choices], Settings]
 
@@ -26,6 +26,7 @@ SMALL_INPUT = 64
 SURE_ACCURACY, SURE_AGREEMENT = 0.9, 0.85  # of a small probe that leaves nothing for a pretrained one to add
 CLEAR_LEAD = 0.1  # of one probe's score over another's
 STRONG = 0.55  # the contrast from which images get the whole training margin
+SMALL_WITNESS, PRETRAINED_WITNESS = 0.85, 0.6  # accuracies from which a probe gives the alarm a second opinion
 STARTS = ("pretrained", "none")
 WORDS = {"invert": "inverting", "light": "relighting", "texture": "recolouring with textures"}
 
@@ -109,12 +110,16 @@ class _Surveyor:
     def _with_small(self, choices: Choices, probe: Probe, reason: str) -> Survey:
         side = self.settings_of(choices).model.resolution
         choices.evidence.insert(0, f"Teacher: a small network at {side} px, trained here ({reason}).")
-        return Survey(choices, probe.answers)
+        return Survey(choices, self._opinion(probe, SMALL_WITNESS))
 
     def _with_pretrained(self, kind: Kind, embed: Embed, probe: Probe, reason: str) -> Survey:
         choices = self._augmentation(kind, Invariances(self.sample, embed))
         choices.evidence.insert(0, f"Teacher: a pretrained backbone ({reason}).")
-        return Survey(choices, probe.answers)
+        return Survey(choices, self._opinion(probe, PRETRAINED_WITNESS))
+
+    def _opinion(self, probe: Probe, least_accuracy: float) -> Tensor | None:
+        """A probe that is weak, or has not seen every class, would disagree with a good teacher too."""
+        return probe.answers if probe.accuracy >= least_accuracy and len(self.data.classes) <= MOST_CLASSES else None
 
     def _augmentation(self, kind: Kind, measured: Invariances) -> Choices:
         settings, small = self.settings_of(kind), kind == "digits"
