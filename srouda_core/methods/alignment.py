@@ -64,8 +64,8 @@ class Alignment(ERM):
     def _own_labels(self, logits: Tensor, step: Step) -> Tensor:
         """Probabilities, after a bias for each class, against a cluster that locks to the wrong one.
 
-        A small bias always favours the classes that the teacher gives seldom, and moves only unsure images. A larger one
-        builds up only where half of the classes prove to be equally common, while one is short and another is over.
+        A small bias always favours the classes that the teacher gives seldom, and moves only unsure images. A larger
+        one builds up only where half of the classes prove equally common, while one is short and another is over.
         """
         nudge = (self.class_shares * self.classes).log().clamp(-NUDGE, NUDGE) * bool(self.settings.debias)
         probabilities = (logits + self.biases - nudge).softmax(1)

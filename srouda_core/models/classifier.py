@@ -102,7 +102,7 @@ class Classifier(nn.Module):
 
     def pooled(self, pixels: Tensor) -> Tensor:
         """For training, whose images may have been pooled once and for all."""
-        return pixels if pixels.shape[-1] <= self.architecture.resolution else self.pool(pixels)  # type: ignore[no-any-return]
+        return pixels if pixels.shape[-1] <= self.architecture.resolution else self.pool(pixels)
 
     def set_dead_zone(self, width: float) -> None:
         self.architecture, self.network.dead_zone = replace(self.architecture, dead_zone=width), width

@@ -31,7 +31,7 @@ from .records import History, Snapshot
 from .sampler import derived_seed
 from .signs import teachers_agreement
 
-POOLED_ONCE_FROM = 3  # times the resolution
+POOLED_ONCE = 64  # the largest resolution at which a pooled copy of the images is kept
 WIDEST_DEAD_ZONE = 0.25  # at each end, so that half of the range is always left
 
 
@@ -83,9 +83,9 @@ class Trainer:
         self._train_into(folder / "model.safetensors", train)
 
     def _data_for(self, *models: Classifier) -> TrainingData:
-        """Pooling large images at every step would cost a small network more than its own passes."""
+        """Pooling images at every step would cost a small network more than its own passes."""
         side, *others = {model.architecture.resolution for model in models}
-        if others or self.settings.pretrain.frozen or side * POOLED_ONCE_FROM > self.data.input_shape[1]:
+        if others or self.settings.pretrain.frozen or side > POOLED_ONCE or side >= self.data.input_shape[1]:
             return self.data
         source, target = (images.pooled(models[0].pool) for images in (self.data.source, self.data.target))
         return replace(self.data, source=source, target=target)
