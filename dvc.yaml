@@ -20,6 +20,7 @@ stages:
     cmd: python cli.py prepare --task ${item.task.name}
     deps:
       - out/watched
+      - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
       - srouda_core/config/params.py

@@ -219,7 +219,7 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_state(monkeypatch):
     monkeypatch.setattr(loop_module, "SAVE_SECONDS", 0)
     monkeypatch.setattr(loop_module, "SAVE_COST", 1e9)
     method, factor = srouda(), torch.ones((), device=pick_device())
-    method.view = lambda batch: batch.images * factor
+    method.view = lambda batch, _=None: batch.images * factor
 
     def poison(done):
         if done == 3:

@@ -13,7 +13,7 @@ Groups = NDArray[np.int64]  # for each image, a number that it shares with its c
 SIDE = 12
 # Distances between unit vectors. Drawings lie closer by chance than photos do, so they need a closer match.
 TIGHT, MIDDLING, LOOSE = 0.06, 0.14, 0.42
-SMALL_SIDE = 64  # drawings this small get the closest match
+SMALL_SIDE = 64  # drawings whose files are this small get the closest match
 DRAWN, SHADED = 0.14, 0.22  # the share of an image's variance that two grey levels leave unexplained
 TABLES, BLOCK, BITS = 16, 256, 24
 LARGEST_SHARE, LARGEST_COUNT = 0.2, 50  # a larger group is what the domain looks like, not a set of copies
@@ -24,7 +24,7 @@ class Sketches(NamedTuple):
     reach: Tensor  # how far a copy may lie
 
 
-def sketches_of(images: Tensor) -> Sketches:
+def sketches_of(images: Tensor, own_side: float = torch.inf) -> Sketches:
     """Of uint8 images: the grey picture at unit contrast, and a little of its colour and brightness."""
     small = F.adaptive_avg_pool2d(images.float(), 2 * SIDE).expand(-1, 3, -1, -1) / 255
     grey, colour = small.mean(1), small.mean((2, 3))
@@ -37,7 +37,7 @@ def sketches_of(images: Tensor) -> Sketches:
     below = torch.arange(1, levels.shape[1])
     explained = (levels.cumsum(1)[:, :-1].square() / (below * (levels.shape[1] - below))).amax(1)
     shading = 1 - explained / levels.square().mean(1).clamp(min=1e-8)
-    least = TIGHT if images.shape[-1] <= SMALL_SIDE else MIDDLING
+    least = TIGHT if min(own_side, images.shape[-1]) <= SMALL_SIDE else MIDDLING
     shaded = ((shading - DRAWN) / (SHADED - DRAWN)).clamp(0, 1) * (explained > 1e-4)
     return Sketches(points, least + (LOOSE - least) * shaded)
 

@@ -42,6 +42,7 @@ class Decoded:
     splits: NDArray[np.str_]  # train, val or test where the domain says so, and else empty
     paths: list[Path] | None = None
     is_users: bool = False
+    own_side: float = 0  # of the median file
 
     @cached_property
     def hashes(self) -> Indices:
@@ -59,7 +60,7 @@ class Decoded:
             yield images if images.shape[1:] == self.shape else fitted(images.float(), self.shape).round().byte()
 
     def sketches(self) -> Sketches:
-        parts = map(sketches_of, self._chunks(np.arange(len(self.labels))))
+        parts = (sketches_of(images, self.own_side) for images in self._chunks(np.arange(len(self.labels))))
         return Sketches(*map(torch.cat, zip(*parts, strict=True)))
 
     def write(self, folder: Path, indices: Indices, with_labels: bool) -> None:
@@ -163,7 +164,13 @@ class Domain:
         labels = np.array(self.table.labels(classes, numbers, self.progress), np.int64)
         splits = np.array([row.split or "" for row in self.table.rows]) if self.is_users else self._office_splits()
         return Decoded(
-            self.pixels(decoder, cache, later), decoder.shape, labels, splits, self.table.paths, self.is_users
+            self.pixels(decoder, cache, later),
+            decoder.shape,
+            labels,
+            splits,
+            self.table.paths,
+            self.is_users,
+            self.side,
         )
 
     def _decode_named(self, classes: Sequence[str], shape: Shape) -> Decoded:
