@@ -13,6 +13,7 @@ LOW_AGREEMENT = 0.8  # of student and teacher
 # Of the teacher and its probe. A pretrained teacher is far stronger than its probe, so they agree less.
 LOW_KAPPA, LOW_KAPPA_PRETRAINED = 0.6, 0.25
 OTHER_CLASSES = 0.05  # the share of images that are not given the commonest class
+FEWEST_IMAGES = 5
 SLACK = 0.1  # how far above a threshold an interval may reach
 MISSED = 0.1  # of the test images
 
@@ -22,7 +23,7 @@ FAILED = "Adaptation has probably failed:"
 def _is_below(outcomes: Tensor, share: float) -> bool:
     """With enough images to say so."""
     found, (_, high) = measured(outcomes)
-    return found < share and high < share + SLACK
+    return found < share and high < share + SLACK and len(outcomes) >= FEWEST_IMAGES
 
 
 def warnings_of(
