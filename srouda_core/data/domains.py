@@ -1,6 +1,7 @@
 """One view of a named data set, a folder or a list file: its pixels, labels and official split."""
 
 import hashlib
+import mmap
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,9 +55,7 @@ class Decoded:
         return content_hashes(self.pixels[:, :1])
 
     def _chunks(self, indices: Indices) -> Iterator[torch.Tensor]:
-        size = max(1, CHUNK_BYTES // int(np.prod(self.shape)))
-        for start in range(0, len(indices), size):
-            images = torch.from_numpy(np.ascontiguousarray(self.pixels[indices[start : start + size]]))
+        for images in map(torch.from_numpy, chunks_of(self.pixels, indices, int(np.prod(self.shape)))):
             yield images if images.shape[1:] == self.shape else fitted(images.float(), self.shape).round().byte()
 
     def sketches(self) -> Sketches:
@@ -79,8 +78,18 @@ def fitted(images: torch.Tensor, shape: Shape) -> torch.Tensor:
     return images.expand(-1, *shape)
 
 
+def chunks_of(pixels: Pixels, indices: Indices | None = None, image_bytes: int = 1) -> Iterator[Pixels]:
+    """Copies of a few images at a time. Mapped pages are handed back, or the whole domain would count as memory."""
+    indices, mapping = np.arange(len(pixels)) if indices is None else indices, getattr(pixels, "_mmap", None)
+    size = max(1, CHUNK_BYTES // max(image_bytes, int(np.prod(pixels.shape[1:]))))
+    for start in range(0, len(indices), size):
+        yield np.ascontiguousarray(pixels[indices[start : start + size]])
+        if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
 def content_hashes(pixels: Pixels) -> Indices:
-    digests = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in pixels)
+    digests = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for chunk in chunks_of(pixels) for image in chunk)
     return np.frombuffer(digests, "<i8").astype(np.int64)
 
 

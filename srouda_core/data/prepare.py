@@ -15,7 +15,7 @@ from ..config.schema import KINDS, Data, Kind, Task
 from ..errors import UserError
 from ..files import replacing, spreadsheet
 from ..progress import Progress
-from .domains import Decoded, Domain, check_space
+from .domains import Decoded, Domain, check_space, chunks_of
 from .folders import ORIGINALS
 from .images import Decoder
 from .prepared import HashesRecord, TaskRecord
@@ -127,8 +127,7 @@ class Preparation:
 
 
 def _is_grey(pixels: Any) -> bool:
-    chunks = (pixels[start : start + 1024] for start in range(0, len(pixels), 1024))
-    return pixels.shape[1] == 1 or all((chunk == chunk[:, :1]).all() for chunk in chunks)
+    return pixels.shape[1] == 1 or all((chunk == chunk[:, :1]).all() for chunk in chunks_of(pixels))
 
 
 def _in_grey(domain: Decoded) -> Decoded:
