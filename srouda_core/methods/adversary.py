@@ -19,6 +19,7 @@ REVIEW_STEPS = 7
 # Overfitted: a longer attack breaks most of the images that the training attack leaves, and those are many.
 OVERFITTING_GAP, OVERFITTING_RATIO = 0.25, 0.5
 WIDEST = 3  # times eps
+WARM_UP_STAIRS = 10  # a GPU records a step anew for each
 
 
 class LiveAttack:
@@ -57,7 +58,8 @@ class Adversary(nn.Module):
 
     def ascent(self, step: Step, steps: int) -> Ascent:
         warm_up = self.settings.eps_warmup * step.steps
-        threat = self.threat.at(self.threat.eps * min(1, step.index / warm_up)) if warm_up else self.threat
+        share = round(WARM_UP_STAIRS * step.index / warm_up) / WARM_UP_STAIRS if step.index < warm_up else 1
+        threat = self.threat.at(self.threat.eps * share)
         start: Literal["uniform", "clean"] = "uniform" if self.settings.random_start else "clean"
         return Ascent(threat, steps, threat.eps * min(1.25, max(0.25, 2 / steps)), start)
 

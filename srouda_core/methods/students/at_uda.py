@@ -7,7 +7,7 @@ from ..student import Student
 from ..teachers.mdd import Disparity
 
 
-class ATUDA(Student):
+class ATUDA(Student, replayable=True):
     reads = ("target", "source")
 
     def __init__(self, setup: Setup) -> None:

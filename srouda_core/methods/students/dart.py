@@ -19,7 +19,7 @@ class AlignedSelfTraining(Student):
         return source, attacked, source_loss, F.cross_entropy(attacked.logits, labels)
 
 
-class DART(AlignedSelfTraining):
+class DART(AlignedSelfTraining, replayable=True):
     defaults = {"lambda": 1}
 
     def __init__(self, setup: Setup) -> None:

@@ -26,7 +26,7 @@ class DialTerms(nn.Module):
         return losses
 
 
-class DIAL(Student):
+class DIAL(Student, replayable=True):
     """The published method, with cross-entropy as its robust term. It never sees the target."""
 
     reads = ("source",)

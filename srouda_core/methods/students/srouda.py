@@ -1,5 +1,6 @@
 """Meta self-training (Algorithm 1): the student learns from the teacher, and the teacher from how that went."""
 
+from collections.abc import Hashable
 from copy import deepcopy
 
 import torch
@@ -12,7 +13,7 @@ from ..losses import confident_cross_entropy
 from .uda_at import UDAAT
 
 
-class SRoUDA(UDAAT):
+class SRoUDA(UDAAT, replayable=True):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.teacher, self.pretrain = self.views.net, setup.settings.pretrain
@@ -24,10 +25,16 @@ class SRoUDA(UDAAT):
         student = [module for module in (self.student, self.projection) if module is not None]
         return {"student": Trainable(self.settings, student), "teacher": Trainable(teacher, [self.teacher])}
 
+    def gives_feedback(self, step: Step) -> bool:
+        return self.settings.meta != "none" and step.index % self.settings.meta_every == 0
+
+    def course(self, step: Step) -> Hashable:
+        return super().course(step), self.gives_feedback(step)
+
     def update(self, batches: Batches, step: Step) -> None:
         source, target, student = batches["source"], batches["target"], self.student.network
         adversarial, losses = self.adversarial_losses(batches, step)
-        if self.settings.meta == "none" or step.index % self.settings.meta_every:
+        if not self.gives_feedback(step):
             step.descend("student", losses)
             return
 

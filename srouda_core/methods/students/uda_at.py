@@ -18,7 +18,7 @@ MOST_BORROWED = 0.5
 LOWEST_OFFSET = -4
 
 
-class UDAAT(Student):
+class UDAAT(Student, replayable=True):
     reads: ClassVar[tuple[str, ...]] = ("target",)
 
     def __init__(self, setup: Setup) -> None:

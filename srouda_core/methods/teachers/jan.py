@@ -10,7 +10,7 @@ from ..losses import gaussian_kernel, mean_discrepancy, warm_up
 from .dan import WIDTHS
 
 
-class JAN(Alignment):
+class JAN(Alignment, replayable=True):
     def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         features = gaussian_kernel(torch.cat([source.features, target.features]), WIDTHS)
         predictions = gaussian_kernel(torch.cat([source.logits, target.logits]).softmax(1), [1])
