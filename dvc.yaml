@@ -20,10 +20,8 @@ stages:
     cmd: python cli.py prepare --task ${item.task.name}
     deps:
       - out/watched
-      - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
-      - srouda_core/config/params.py
       - srouda_core/config/schema.py
       - srouda_core/data/copies.py
       - srouda_core/data/depth.py
@@ -36,6 +34,7 @@ stages:
       - srouda_core/data/prepare.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
+      - srouda_core/data/sources.py
       - srouda_core/data/splits.py
       - srouda_core/data/table.py
       - srouda_core/errors.py
@@ -63,30 +62,59 @@ stages:
       - out/data/${item.task.name}/target_train
       - srouda_core/attacks/ascent.py
       - srouda_core/attacks/threat.py
+      - srouda_core/attacks/verdict.py
       - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
-      - srouda_core/config/params.py
       - srouda_core/config/schema.py
       - srouda_core/data/appearance.py
       - srouda_core/data/augment.py
+      - srouda_core/data/copies.py
+      - srouda_core/data/depth.py
+      - srouda_core/data/domains.py
+      - srouda_core/data/folders.py
+      - srouda_core/data/images.py
+      - srouda_core/data/label_files.py
+      - srouda_core/data/locating.py
+      - srouda_core/data/named.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
+      - srouda_core/data/table.py
       - srouda_core/errors.py
       - srouda_core/files.py
       - srouda_core/hardware.py
       - srouda_core/measuring
+      - srouda_core/methods/adversary.py
       - srouda_core/methods/alignment.py
       - srouda_core/methods/base.py
       - srouda_core/methods/losses.py
       - srouda_core/methods/neighbours.py
+      - srouda_core/methods/strangers.py
+      - srouda_core/methods/student.py
       - srouda_core/methods/table.py
       - srouda_core/methods/teachers
       - srouda_core/methods/views.py
-      - srouda_core/models
+      - srouda_core/models/backbones.py
+      - srouda_core/models/checkpoint.py
+      - srouda_core/models/classifier.py
+      - srouda_core/models/folded.py
+      - srouda_core/models/frozen.py
+      - srouda_core/models/intervals.py
+      - srouda_core/models/layout.py
       - srouda_core/progress.py
       - srouda_core/records.py
-      - srouda_core/training
+      - srouda_core/training/building.py
+      - srouda_core/training/calibration.py
+      - srouda_core/training/features.py
+      - srouda_core/training/group.py
+      - srouda_core/training/loop.py
+      - srouda_core/training/muon.py
+      - srouda_core/training/optimisers.py
+      - srouda_core/training/records.py
+      - srouda_core/training/replay.py
+      - srouda_core/training/sampler.py
+      - srouda_core/training/signs.py
+      - srouda_core/training/trainer.py
     params:
       - preset
       - effort
@@ -111,27 +139,65 @@ stages:
       - out/data/${item.task.name}/source_train
       - out/data/${item.task.name}/target_train
       - out/teachers/${item.task.name}/${item.row.teacher}/${item.seed}/teacher.safetensors
-      - srouda_core/attacks/ascent.py
-      - srouda_core/attacks/threat.py
+      - srouda_core/attacks
       - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
-      - srouda_core/config/params.py
       - srouda_core/config/schema.py
       - srouda_core/data/appearance.py
       - srouda_core/data/augment.py
+      - srouda_core/data/copies.py
+      - srouda_core/data/depth.py
+      - srouda_core/data/domains.py
+      - srouda_core/data/folders.py
+      - srouda_core/data/images.py
+      - srouda_core/data/label_files.py
+      - srouda_core/data/locating.py
+      - srouda_core/data/named.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
+      - srouda_core/data/table.py
       - srouda_core/errors.py
       - srouda_core/files.py
       - srouda_core/hardware.py
-      - srouda_core/methods
-      - srouda_core/models
+      - srouda_core/methods/adversary.py
+      - srouda_core/methods/alignment.py
+      - srouda_core/methods/base.py
+      - srouda_core/methods/losses.py
+      - srouda_core/methods/meta.py
+      - srouda_core/methods/neighbours.py
+      - srouda_core/methods/strangers.py
+      - srouda_core/methods/student.py
+      - srouda_core/methods/students
+      - srouda_core/methods/table.py
+      - srouda_core/methods/teachers/erm.py
+      - srouda_core/methods/teachers/mdd.py
+      - srouda_core/methods/views.py
+      - srouda_core/models/backbones.py
+      - srouda_core/models/checkpoint.py
+      - srouda_core/models/classifier.py
+      - srouda_core/models/folded.py
+      - srouda_core/models/foreign.py
+      - srouda_core/models/frozen.py
+      - srouda_core/models/intervals.py
+      - srouda_core/models/layout.py
       - srouda_core/progress.py
       - srouda_core/records.py
-      - srouda_core/training
+      - srouda_core/training/building.py
+      - srouda_core/training/calibration.py
+      - srouda_core/training/features.py
+      - srouda_core/training/group.py
+      - srouda_core/training/loop.py
+      - srouda_core/training/muon.py
+      - srouda_core/training/optimisers.py
+      - srouda_core/training/records.py
+      - srouda_core/training/replay.py
+      - srouda_core/training/sampler.py
+      - srouda_core/training/signs.py
+      - srouda_core/training/trainer.py
     params:
       - preset
+      - norm
       - eps
       - effort
       - precision
@@ -141,7 +207,7 @@ stages:
       - recipes
       - students.${item.row.student}
       - srouda_core/config/recipes/${preset}.yaml:
-          [all.eps, all.self_train, digits.self_train, thumbnails.self_train, photos.self_train]
+          [all.eps, all.self_train, digits.self_train, thumbnails.self_train, photos.self_train, certified.self_train]
     outs: ["out/students/${item.task.name}/${item.row.name}/${item.seed}"]
 
   evaluate:
@@ -158,7 +224,6 @@ stages:
       - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
-      - srouda_core/config/params.py
       - srouda_core/config/schema.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
@@ -167,14 +232,23 @@ stages:
       - srouda_core/evaluation/alarm.py
       - srouda_core/evaluation/checks.py
       - srouda_core/evaluation/curves.py
+      - srouda_core/evaluation/declining.py
       - srouda_core/evaluation/evidence.py
+      - srouda_core/evaluation/exhibits.py
       - srouda_core/evaluation/records.py
       - srouda_core/evaluation/robustness.py
       - srouda_core/evaluation/statistics.py
       - srouda_core/evaluation/trial.py
       - srouda_core/files.py
       - srouda_core/hardware.py
-      - srouda_core/models
+      - srouda_core/models/backbones.py
+      - srouda_core/models/checkpoint.py
+      - srouda_core/models/classifier.py
+      - srouda_core/models/folded.py
+      - srouda_core/models/foreign.py
+      - srouda_core/models/frozen.py
+      - srouda_core/models/intervals.py
+      - srouda_core/models/layout.py
       - srouda_core/progress.py
       - srouda_core/records.py
       - srouda_core/training/records.py

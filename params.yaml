@@ -3,7 +3,8 @@
 
 # What `dvc repro` runs: every row, on every task, with every seed.
 grid:
-  tasks:  # a source or target is a named domain, a folder or a list file; `target_test` is optional
+  tasks:  # a source or target is a named domain, a folder or a list file; `source` may list several
+    # `target_test`, and an earlier model as `start`, are optional
     - {name: mnist5k-optdigits, source: mnist5k, target: optdigits}
   seeds: [0]
   teachers: [mdd]  # those that the rows name; each is trained once, and shared
@@ -16,7 +17,8 @@ grid:
 folders: {}  # where tasks name paths: the folders that DVC watches, such as {mine: photos}
 
 preset: fast  # fast, the best recipe we know, or paper
-eps: 8/255  # the L∞ budget of training, in pixel values of [0, 1]
+norm: linf  # or l2, with an eps such as 0.5
+eps: 8/255  # the budget of training, in pixel values of [0, 1]
 effort: 1  # multiplies the recipe's steps
 precision: auto  # auto (bf16 where the hardware has it), bf16 or fp32
 
@@ -26,18 +28,20 @@ data:
   protocol: inductive  # transductive trains on the whole target, without labels, and tests on all of it
 
 evaluate:
-  attacks: [pgd20]  # fgsm, pgd10, pgd20 or any pgdN, cw, apgd, autoattack
+  attacks: [pgd20]  # fgsm, pgd10, pgd20 or any pgdN, cw, apgd-short, apgd, square, autoattack
+  norm: null  # null is the training norm
   eps: null  # null is the training budget
   step: 0.25  # of PGD and CW, as a share of eps
   restarts: 1
   limit: null  # evaluate a seeded sample of this many images
+  certify: null  # also give certified accuracy; null does for a model that trained for it
   domain: target  # or source, for its held-out images
   sample: null  # images for the checks and the curves
 
 # ---- The other settings
 
 model:  # the student
-  backbone: null  # convnet, dtn, lenet, resnet18, resnet50, wide_resnet50_2, dinov2 (small), dinov2-base or any timm name
+  backbone: null  # convnet, boxnet, dtn, lenet, resnet18, resnet50, wide_resnet50_2, dinov2 (small), dinov2-base or any timm name
   resolution: null  # the model averages its input down to this side; a pretrained one also enlarges it
   mirror: null  # answer with the mean over each image and its mirror image
   weights: pretrained  # pretrained (where the backbone has such), none or a file
@@ -83,7 +87,8 @@ pretrain:  # the teacher
     texture: null  # that get a random convolution, colours and a textured ground
 
 self_train:  # the student
-  method: srouda  # srouda, uda, source-at, at-uda, uda-at, rfa, dial, artuda, dart or tarot
+  method: srouda  # srouda, uda, source-at, at-uda, uda-at, rfa, dial, artuda, dart, tarot or certified
+  backbone: null  # for a method that needs one of its own, in place of `model`'s
   steps: null
   usual_images: null
   gpu_effort: null
@@ -102,6 +107,8 @@ self_train:  # the student
   eps_warmup: null  # share of the steps over which eps rises from 0
   dead_zone: null  # the student reads pixels within this many eps of black, or of white, as one value; at most 0.25 each
   soft_labels: null
+  strangers: null  # find target images of no known class, and learn to be unsure of them
+  calibrate: null  # hold back a sixteenth of the target, to calibrate confidence and choose where to decline
   distil: null  # weight of the pull towards a frozen teacher's features
   meta: null  # exact, scalar or none
   meta_every: null  # steps
@@ -162,6 +169,7 @@ students:
   artuda: {self_train: {method: artuda}}
   dart: {self_train: {method: dart}}
   tarot: {self_train: {method: tarot}}
+  certified: {self_train: {method: certified}}
   # The rivals' steps cost more, so in SRoUDA's time they take fewer.
   dial-timed: {self_train: {method: dial}, effort: 0.8}
   artuda-timed: {self_train: {method: artuda}, effort: 0.55}

@@ -134,7 +134,27 @@ def icons() -> Task:
     return photos("pacs/cartoon", classes, slice(36), 56), target, test
 
 
-TASKS = {task.__name__: task for task in (letters, weaves, unequal, gauges, faded, icons)}
+def _without(absent: Sequence[int]) -> Task:
+    mnist = datasets.MNIST(DATA)
+    source = (mnist[index] for index in range(10_000) if mnist.targets[index] not in absent)
+    return source, datasets.USPS(DATA), datasets.USPS(DATA, train=False)
+
+
+def no_789() -> Task:
+    """MNIST to USPS, where the source lacks three digits."""
+    return _without((7, 8, 9))
+
+
+def no_035() -> Task:
+    """The same, with three others."""
+    return _without((0, 3, 5))
+
+
+def no_246() -> Task:
+    return _without((2, 4, 6))
+
+
+TASKS = {task.__name__: task for task in (letters, weaves, unequal, gauges, faded, icons, no_789, no_035, no_246)}
 
 if __name__ == "__main__":
     for name in sys.argv[2:] or TASKS:

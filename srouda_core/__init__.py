@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING, Any
 from .errors import UserError
 
 if TYPE_CHECKING:
+    from .attacks.bounds import certify
     from .attacks.named import attack
+    from .evaluation.any_model import evaluate
     from .evaluation.prediction import predict
     from .models.checkpoint import load_model
     from .run import adapt
 
-__version__ = "0.4.0"
-__all__ = ["UserError", "adapt", "attack", "load_model", "predict"]
+__version__ = "0.5.0"
+__all__ = ["UserError", "adapt", "attack", "certify", "evaluate", "load_model", "predict"]
 
 _HOMES = {
     "adapt": "run",
     "attack": "attacks.named",
+    "certify": "attacks.bounds",
+    "evaluate": "evaluation.any_model",
     "load_model": "models.checkpoint",
     "predict": "evaluation.prediction",
 }

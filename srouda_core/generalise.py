@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from .config.schema import Generalisation, Settings
-from .evaluation.evidence import evaluate_model
+from .evaluation.evidence import measure, threat_for
 from .evaluation.records import Metrics
 from .files import code_fingerprint, fingerprint
-from .models.checkpoint import save_model
+from .models.checkpoint import read_checkpoint, save_model
 from .progress import Progress
 from .records import Record
 from .run_folder import RunFolder
@@ -14,6 +14,7 @@ from .training.generalisation import coloured_set, generalisation_loop
 
 
 class GeneralisationMetrics(Record):
+    format: int = 2
     flags: Generalisation
     domains: dict[str, dict[str, Metrics]]  # for each test domain, on the training digits and on unseen ones
 
@@ -28,15 +29,15 @@ def generalise(
         work = folder.stage("dial", fingerprint(flags, settings.precision, code_fingerprint("training.generalisation")))
         model, loop = generalisation_loop(flags, settings.precision, work / "state.safetensors", progress)
         loop.run()
+        save_model(work / "model.safetensors", model, settings=flags.model_dump(), eps=flags.dial_epsilon)
+        checkpoint = read_checkpoint(work / "model.safetensors")
+        threat = threat_for(checkpoint.record, settings)
         metrics = GeneralisationMetrics(flags=flags, domains={})
         for domain in sorted(set(flags.te_d)):
+            sets = {"training_digits": coloured_set([domain], False), "unseen_digits": coloured_set([domain], True)}
             metrics.domains[str(domain)] = {
-                name: evaluate_model(
-                    model.eval(), coloured_set([domain], unseen), settings, flags.dial_epsilon, progress
-                )
-                for name, unseen in (("training_digits", False), ("unseen_digits", True))
+                name: measure(checkpoint, images, settings, threat, progress).metrics for name, images in sets.items()
             }
         metrics.write_json(work / "metrics.json")
-        save_model(work / "model.safetensors", model, settings=flags.model_dump(), eps=flags.dial_epsilon)
         folder.publish({name: work / name for name in results})
     return metrics

@@ -74,14 +74,21 @@ def autocast(device: torch.device, precision: torch.dtype) -> AbstractContextMan
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """True fp32: no autocast, and none of the TF32 that cuDNN uses by default."""
-    allowed = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
+    """True fp32: no autocast, and neither the TF32 that cuDNN uses by default nor any that the caller has turned on."""
+    backends: Any = torch.backends
+    on_gpu = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+    switches = on_gpu if device.type == "cuda" else (backends.mkldnn.conv, backends.mkldnn.matmul)
+    coarse = [(switch, switch.fp32_precision) for switch in switches if switch.fp32_precision not in ("ieee", "none")]
+    for switch, _ in coarse:
+        switch.fp32_precision = "ieee"
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        torch.backends.cudnn.allow_tf32 = allowed
+        for switch, before in coarse:
+            switch.fp32_precision = "none"  # which follows a setting further up, if that is where it came from
+            if switch.fp32_precision != before:
+                switch.fp32_precision = before
 
 
 def chunk_size(images: Tensor, activation_bytes: int = 0) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .errors import UserError
 from .files import RUN_MARKER
 
-LABEL_COLUMNS = ("path", "label", "confidence")
+LABEL_COLUMNS = ("path", "label", "confidence", "nearest")
 ENDS = 1 << 22  # bytes at each end of a file, in which its mark lies
 
 
@@ -19,7 +19,7 @@ class Kind(NamedTuple):
     mark: bytes  # a pattern that only our files of this kind match
 
 
-LABELS = Kind(".csv", rb"\A" + ",".join(LABEL_COLUMNS).encode() + rb"\r\n")
+LABELS = Kind(".csv", rb"\Apath,label,confidence(,nearest(,class_\d+,confidence_\d+)*)?\r\n")
 METRICS = Kind(".json", rb'(?s)\A\{\n  "format": \d+,\n  "n": (?!.*\n  "setup": )')
 TIMINGS = Kind(".json", rb'\A\{\n  "machine": .*\n  "matmul_operations_per_second": ')
 ONNX = Kind(".onnx", rb"With Pillow: Image\.draft")
@@ -43,10 +43,12 @@ def refuse_other_kind(path: Path, kind: Kind) -> None:
                 raise UserError(f"{path} exists, and this command did not write it. Move it, or write elsewhere.")
 
 
-def check_file(path: Path, kind: Kind, inputs: Iterable[str | PathLike[str]] = ()) -> None:
+def check_file(path: Path, kind: Kind, inputs: Iterable[str | PathLike[str]] = (), option: str = "--out") -> None:
     if path.suffix.lower() != kind.ending or path.is_dir():
-        raise UserError(f"--out: {path} must name a file that ends in {kind.ending}.")
+        raise UserError(f"{option}: {path} must name a file that ends in {kind.ending}.")
     refuse_inside(path, inputs)
+    if (path.parent / RUN_MARKER).exists() and path.name in ("report.html", "metrics.json"):
+        raise UserError(f"{option}: {path} belongs to a run's results. Choose another name.")
     refuse_other_kind(path, kind)
     path.parent.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=path.parent).close()

@@ -14,16 +14,16 @@ from typing import NamedTuple
 from .config.choices import EXTREMES, Choices
 from .config.params import Cell, Params
 from .config.schema import Kind, Settings
-from .data.prepare import Preparation
+from .data.prepare import Earlier, Preparation
 from .data.prepared import TrainingData
 from .errors import UserError
-from .evaluation.evidence import gather_evidence
-from .files import code_fingerprint, file_fingerprint, files_below, fingerprint
+from .evaluation.evidence import Evaluation, gather_evidence
+from .files import RUN_MARKER, code_fingerprint, file_fingerprint, files_below, fingerprint
 from .measuring.survey import survey
 from .methods.table import STUDENTS, TEACHERS
-from .models.checkpoint import ModelRecord
+from .models.checkpoint import ModelRecord, read_checkpoint
 from .progress import Progress
-from .reporting.results import Evaluation, Result
+from .reporting.results import Result
 from .reporting.tables import write_tables
 from .training import group
 from .training.building import check_trainable, weight_files
@@ -86,7 +86,11 @@ class Job:
 
     @cached_property
     def preparation(self) -> Preparation:
-        return Preparation(self.cell.task, lambda kind: self.params.settings(kind).data, self.cache, self.progress)
+        task, earlier = self.cell.task, None
+        if task.start is not None:
+            model, record, seen = read_checkpoint(file := Path(task.start).expanduser())
+            earlier = Earlier(file, model.input_shape, record.intake, seen.numpy())
+        return Preparation(task, lambda kind: self.params.settings(kind).data, self.cache, self.progress, earlier)
 
     @cached_property
     def data(self) -> TrainingData:
@@ -105,7 +109,9 @@ class Job:
     def trainer(self, stage: Stage, choices: Choices) -> Trainer:
         check_trainable(settings := self.settings(choices))
         record = settings.model_dump(include={*stage.settings})
-        return Trainer(settings, self.data, stage.key(self), record, self.cache, self.progress, choices)
+        start = self.cell.task.start
+        earlier = () if start is None else (Path(start).expanduser().parent / RUN_MARKER,)
+        return Trainer(settings, self.data, stage.key(self), record, self.cache, self.progress, choices, earlier)
 
     def results(self) -> list[Result]:
         """Of the cells, not of what lies on disk: removed rows leave their outputs behind."""
@@ -177,7 +183,7 @@ PRETRAIN = Stage(
 )
 SELF_TRAIN = Stage(
     "self-train",
-    settings=(*PRETRAIN.settings, "eps", "self_train"),
+    settings=(*PRETRAIN.settings, "norm", "eps", "self_train"),
     reads=(TRAINING_DATA, Input("pretrain", ("teacher.safetensors",)), Input(digest=_students_means)),
     code=("training.trainer",),
     folder="students/{task.name}/{row}/{seed}",

@@ -1,6 +1,7 @@
 """Every stage for one task, in one folder, without DVC or git."""
 
 import gc
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any
 from .config.names import check_domain, named_domain
 from .config.params import Cell, Params, overrides_of
 from .config.schema import Task
-from .errors import plain_os_errors
+from .errors import UserError, plain_os_errors
 from .files import cache_folder
 from .hardware import tuned
 from .models.checkpoint import load_model
@@ -49,11 +50,12 @@ class Adapted:
 
 
 def adapt(
-    source: Place,
+    source: Place | Sequence[Place],
     target: Place,
     out: Place = "out",
     *,
     target_test: Place | None = None,
+    from_: Place | None = None,
     method: str | None = None,
     preset: str | None = None,
     effort: float | None = None,
@@ -69,15 +71,19 @@ def adapt(
     named: dict[str, Any] = {"self_train.method": method, "preset": preset, "effort": effort, "seed": seed}
     named |= {"model.weights": weights, "pretrain.weights": teacher_weights}
     loaded = Params.load(Path(params) if params else None, overrides_of(named, settings or {}))
-    domains = {"source": source, "target": target, "target_test": target_test}
-    names = {role: check_domain(_spelt(domain), role) for role, domain in domains.items() if domain is not None}
-    cell = Cell(
-        Task.model_construct(None, name="run", **names),
-        (chosen := loaded.settings("digits")).seed,
-        chosen.self_train.method,
+    if not (sources := [source] if isinstance(source, str | PathLike) else source):
+        raise UserError("source: name at least one.")
+    task = Task.model_construct(
+        name="run",
+        source=[*map(_spelt, sources)],
+        target=_spelt(target),
+        target_test=None if target_test is None else _spelt(target_test),
+        start=None if from_ is None else fspath(from_),
     )
+    names = [check_domain(name, role) for role, name in task.inputs]
+    cell = Cell(task, (chosen := loaded.settings("digits")).seed, chosen.self_train.method)
     with plain_os_errors(), tuned(device), group.joined():
-        paths = [name for name in names.values() if not named_domain(name)]
+        paths = [name for name in names if not named_domain(name)] + ([task.start] if task.start else [])
         folder = RunFolder(Path(out).expanduser(), [*RESULTS, "data"], paths)
         with nullcontext() if group.rank() else folder.claimed():
             homes, result = _run_stages(loaded, cell, folder, progress)

@@ -68,8 +68,8 @@ class RunFolder:
     def _is_being_sorted(self, ours: set[str]) -> bool:
         """Whether the user has moved, added or removed anything in to-label/. It is theirs from then on."""
         folder = self.path / TO_LABEL
-        there = {path.relative_to(self.path).as_posix() for path in folder.rglob("[!.]*")}
-        return bool(there) and there != {name for name in ours if name.startswith(f"{TO_LABEL}/")}
+        there = {path.relative_to(self.path).as_posix() for path in folder.rglob("[!.]*") if not path.is_dir()}
+        return bool(there) and there != {name for name in ours if name.startswith(f"{TO_LABEL}/") and "/." not in name}
 
     def publish(self, results: Mapping[str, Path], stages: Iterable[Path] = ()) -> None:
         """Puts the files and folders in place of the last run's, and forgets all stages but these."""

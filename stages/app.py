@@ -1,6 +1,7 @@
 """The Typer app, and what becomes of errors."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from functools import wraps
 from io import TextIOWrapper
@@ -30,10 +31,17 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
                 command(**options)
         except (UserError, DivergedError) as error:
             complain(f"Error: {error}")
-            raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
+            raise typer.Exit(2 if isinstance(error, UserError) else 3) from None
         except KeyboardInterrupt:
             complain("Stopped. The same command goes on from the last saved state.")
             raise typer.Exit(130) from None
+        except typer.Exit, typer.TyperException:
+            raise
+        except BrokenPipeError:  # Typer would make it a 1, which means a failed gate
+            raise typer.Exit(3) from None
+        except Exception:
+            traceback.print_exc()
+            raise typer.Exit(3) from None
 
     return guarded
 

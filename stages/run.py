@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,12 +9,17 @@ from .terminal import is_first_process, say, show_results, working
 
 
 def run(
-    source: Annotated[str, Option(help="Labelled images: a named domain, a folder per class, or a list file.")],
+    source: Annotated[
+        list[str], Option(help="Labelled images: a named domain, class folders or a list file; repeats.")
+    ],
     target: Annotated[str, Option(help="The same, or any folder of unlabelled images.")],
     out: Annotated[Path, Option(help="The folder for the results and the resume state.")],
     target_test: Annotated[str | None, Option(help="Labelled target images to test on.")] = None,
+    from_: Annotated[
+        Path | None, Option("--from", metavar="MODEL", help="Start from an earlier model, in fewer steps.")
+    ] = None,
     method: Annotated[
-        str | None, Option(help="srouda, uda, source-at, at-uda, uda-at, rfa, dial, artuda, dart, tarot.")
+        str | None, Option(help="srouda, uda, source-at, at-uda, uda-at, rfa, dial, artuda, dart, tarot, certified.")
     ] = None,
     preset: Annotated[str | None, Option(help="fast or paper.")] = None,
     effort: Annotated[
@@ -37,7 +43,7 @@ def run(
     from srouda_core.run import adapt
 
     options: dict[str, Any] = {"method": method, "preset": preset, "effort": effort, "seed": seed, "params": params}
-    options |= {"target_test": target_test, "weights": weights, "teacher_weights": teacher_weights}
+    options |= {"target_test": target_test, "from_": from_, "weights": weights, "teacher_weights": teacher_weights}
     with working(device) as progress:
         adapted = adapt(
             source, target, out, **options, settings=parse_assignments(assignments or []), progress=progress
@@ -45,5 +51,13 @@ def run(
     if is_first_process():
         show_results([adapted.result])
         if not adapted.result.labelled:
-            say(f"To measure accuracy, sort {out / 'to-label'} into a folder per class and `evaluate` on it.")
+            command = [
+                "srouda",
+                "evaluate",
+                "--model",
+                str(out / "model.safetensors"),
+                "--target",
+                str(out / "to-label"),
+            ]
+            say(f"To measure accuracy, sort {out / 'to-label'} into its folders, then:\n  {shlex.join(command)}")
         say(f"Model: {out / 'model.safetensors'}\nReport: {adapted.report}")

@@ -121,6 +121,8 @@ def show_metrics(title: str, metrics: Metrics) -> None:
     show_table(title, ["attack", f"{measure}, % [95% interval]"], rows)
     left_out = f", a seeded sample that leaves out {metrics.left_out:,}" if metrics.left_out else ""
     say(f"{metrics.n:,} images{left_out}; ε = {show_eps(metrics.eps)}.")
+    for remark in metrics.remarks:
+        say(remark)
     for failure in metrics.failures:
         complain(f"CHECK FAILED. {failure}")
     if not metrics.failures:
@@ -137,6 +139,8 @@ def show_results(results: Sequence[Result]) -> None:
             show_table(table.title, table.header, table.rows)
         say(table.caption, style="dim")
     for result in results:
+        for remark in result.metrics.remarks if len(results) == 1 else ():
+            say(remark)
         for warning in result.warnings:
             complain(f"Warning, {result.row}. {warning}")
         for failure in result.failures:

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import QUICK, cli, write_digit_folder
+from support import QUICK, SHORT, cli, write_digit_folder
 
 from srouda_core import load_model
 from srouda_core.data.shards import ImageSet
@@ -34,17 +34,7 @@ def _fresh(monkeypatch, tmp_path):
 def trained(tmp_path_factory):
     """The folder of a short but real run."""
     out = tmp_path_factory.mktemp("trained")
-    steps = [
-        "--set",
-        "pretrain.steps=120",
-        "--set",
-        "self_train.steps=150",
-        "--set",
-        "pretrain.measure=false",
-        "--set",
-        "evaluate.sample=64",
-    ]
-    cli("run", "--source", "mnist5k", "--target", "optdigits", "--out", out, *steps)
+    cli("run", "--source", "mnist5k", "--target", "optdigits", "--out", out, *SHORT, "--set=evaluate.sample=64")
     return out
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from srouda_core import attack, load_model
-from srouda_core.attacks import ensemble
+from srouda_core.attacks import boundary, ensemble
 from srouda_core.attacks.ascent import input_gradient, log_odds_against, margin, tempered_log_odds
 from srouda_core.attacks.threat import Threat
 from srouda_core.attacks.verdict import verdict
@@ -35,15 +35,9 @@ def accuracy(model, images, labels):
 @pytest.fixture
 def short_ensemble(monkeypatch):
     """The real members, with few iterations."""
-    build = ensemble._members
-
-    def shortened(*arguments):
-        members = build(*arguments)
-        members.square.n_queries, members.fab.n_iter = 20, 3
-        members.apgd.n_iter = members.apgd_targeted.n_iter = 5
-        return members
-
-    monkeypatch.setattr(ensemble, "_members", shortened)
+    monkeypatch.setitem(ensemble.BUDGETS, "autoattack", ensemble.Budget(5, 9, True, 20))
+    monkeypatch.setitem(ensemble.BUDGETS, "apgd", ensemble.Budget(5))
+    monkeypatch.setattr(boundary, "STEPS", 3)
 
 
 @settings(max_examples=60)
@@ -53,9 +47,10 @@ def short_ensemble(monkeypatch):
     classes=st.integers(2, 11),
     eps=st.one_of(st.just(0.0), st.floats(1e-4, 1)),
     restarts=st.integers(1, 2),
+    norm=st.sampled_from(["linf", "l2"]),
 )
 def test_attacks_keep_the_ball_and_the_range_and_leave_the_model_alone(
-    short_ensemble, name, shape, classes, eps, restarts
+    short_ensemble, name, shape, classes, eps, restarts, norm
 ):
     model = small_model(shape[1], classes).train()
     model[3].eval()
@@ -63,10 +58,10 @@ def test_attacks_keep_the_ball_and_the_range_and_leave_the_model_alone(
     before, images = copy.deepcopy(model), (torch.rand(shape) * 1.4 - 0.2).clamp(0, 1)
     original, labels = images.clone(), copy.deepcopy(model).eval()(images).argmax(1)
 
-    adversarial = attack(model, images, labels, name, eps, restarts=restarts)
+    adversarial = attack(model, images, labels, name, eps, restarts=restarts, norm=norm)
 
     assert adversarial.shape == images.shape and not adversarial.requires_grad
-    assert (adversarial - images).abs().max() <= eps + 1e-6
+    assert (adversarial - images).flatten(1).norm(2 if norm == "l2" else torch.inf, 1).max() <= eps + 1e-6
     assert 0 <= adversarial.min() <= adversarial.max() <= 1
     assert torch.equal(images, original)
     assert all(torch.equal(value, before.state_dict()[key]) for key, value in model.state_dict().items())
@@ -86,6 +81,47 @@ def test_linear_model_has_the_closed_form_robust_accuracy(short_ensemble, name, 
 
     assert 0.1 < expected.float().mean() < 0.99
     assert torch.equal(model(attack(model, images, labels, name, eps)).argmax(1) == labels, expected)
+
+
+@pytest.mark.parametrize("name", [*ATTACKS, "apgd", "autoattack"])
+def test_linear_model_has_the_closed_form_robust_accuracy_in_l2(short_ensemble, name):
+    model, eps = nn.Sequential(nn.Flatten(), nn.Linear(48, 2)).requires_grad_(False), 0.1
+    images = 0.1 + 0.8 * torch.rand(400, 3, 4, 4)
+    logits, labels = model(images), model(images).argmax(1)
+    distances = logits.diff().abs()[:, 0] / model[1].weight.diff(dim=0).norm()
+    robust = model(attack(model, images, labels, name.replace("10", "40"), eps, norm="l2")).argmax(1) == labels
+
+    clear = (distances / eps - 1).abs() > 0.01
+    assert 0.1 < robust.float().mean() < 0.95
+    assert torch.equal(robust[clear], (distances > eps)[clear])
+
+
+def test_l2_is_as_strong_as_the_peers(student, test_set):
+    images, labels = (part[:128] for part in whole(test_set))
+    theirs = [accuracy(student, peer(images, labels), labels) for peer in peers(student, 2, 20, "l2").values()]
+    assert max(theirs) < 0.8
+    assert accuracy(student, attack(student, images, labels, "pgd20", 2, norm="l2"), labels) <= min(theirs) + 0.01
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_fabs_projection_is_the_one_that_sorting_gives(norm):
+    from pyautoattack import fab_projections
+
+    points, slope = (torch.rand(64, 200).double() * 1.4 - 0.2).clamp(0, 1), torch.randn(64, 200).double()
+    rise = 25 * torch.randn(64, 1).double()
+    theirs = getattr(fab_projections, f"projection_{norm}")(points, slope, (slope * points).sum(1) + rise[:, 0])
+    assert torch.allclose(boundary.onto_plane(points, slope, rise, Threat(1, norm)), theirs, atol=2e-3)
+
+
+def test_fab_alone_is_as_strong_as_the_librarys(student, test_set):
+    from pyautoattack.fab_pt import FABAttack_PT
+
+    images, eps = whole(test_set)[0][:24], 0.12
+    labels, rivals = student.requires_grad_(False)(images).topk(2).indices.T
+    theirs = FABAttack_PT(student, eps=eps, targeted=True, n_target_classes=1).perturb(images, labels)
+    ours = boundary.fab(student, images, labels, rivals, Threat(eps), lambda x, y: student(x).argmax(1) != y)
+    assert Threat(eps).allows(ours, images)
+    assert accuracy(student, ours, labels) <= accuracy(student, theirs, labels) < 0.9
 
 
 @pytest.mark.parametrize("file", ["model", "teacher"])

@@ -39,3 +39,10 @@ def test_strength_shows_each_attack_beside_its_like(trained):
     for name in ("fgsm", "pgd20", "cw"):
         clean, ours, peer = map(float, re.search(rf"{name} +0.05 +(\S+) +(\S+) +(\S+)", output).groups())
         assert ours <= peer + 2 and peer < clean - 10
+
+
+def test_verdicts_are_timed_where_about_half_of_the_images_stand(trained):
+    model = ["--model", trained / "model.safetensors", "--target", "optdigits"]
+    cli("bench", "--only", "verdicts", *model, "--limit", 40, "--rounds", 1, "--out", "bench.json")
+    (row,) = json.loads(Path("bench.json").read_text())["rows"]
+    assert 8 <= row["standing"]["srouda"][0] <= row["standing"]["torchattacks"][0] + 1 <= 33

@@ -8,11 +8,13 @@ from scipy.stats import binomtest
 from support import cli, metrics_of, settings_with, whole
 from torch import nn
 
+from srouda_core.attacks.ensemble import BUDGETS, Budget
 from srouda_core.attacks.threat import Threat
 from srouda_core.data.shards import ImageSet
 from srouda_core.evaluation.robustness import measure_robustness
 from srouda_core.evaluation.statistics import paired_p_value, wilson
-from srouda_core.evaluation.trial import Trial, seeded_sample
+from srouda_core.evaluation.trial import seeded_sample
+from srouda_core.progress import LOGGED
 
 
 class Rigged(nn.Module):
@@ -25,10 +27,14 @@ class Rigged(nn.Module):
 
 
 def measure(model, images, eps=0.1, *assignments):
-    trial = Trial(model.eval(), images, seeded_sample(images, 96, 0), torch.device("cpu"))
-    return measure_robustness(
-        trial, settings_with("evaluate.attacks=pgd10", *assignments).evaluate, Threat(eps)
-    ).metrics.model_dump()
+    chosen = settings_with("evaluate.attacks=pgd10", "evaluate.limit=96", "evaluate.sample=48", *assignments).evaluate
+    found = measure_robustness(model.eval(), images, torch.device("cpu"), chosen, Threat(eps), LOGGED)
+    return found.metrics.model_dump()
+
+
+@pytest.fixture(autouse=True)
+def _short_square(monkeypatch):
+    monkeypatch.setitem(BUDGETS, "square", Budget(queries=150))
 
 
 def failed(metrics):
@@ -79,6 +85,13 @@ def test_wrong_images_are_not_robust_and_the_worst_case_is_the_lowest(student, t
     metrics = measure(student, test_set, 0.1, "evaluate.attacks=fgsm,pgd10,cw")
     accuracies = [attack["accuracy"] for attack in metrics["attacks"].values()]
     assert metrics["worst_case"]["accuracy"] <= min(accuracies) <= max(accuracies) < metrics["clean"]
+
+
+def test_a_weak_attack_is_followed_by_a_stronger_one_on_all_images(student, test_set):
+    weak, strong = (measure(student, test_set, 0.15, f"evaluate.attacks={name}") for name in ("pgd1", "pgd40"))
+    assert "pgd40" in weak["escalated"] and "pgd40" not in strong["escalated"]
+    assert weak["worst_case"]["accuracy"] <= strong["attacks"]["pgd40"]["accuracy"] + 0.03
+    assert weak["attacks"]["pgd1"]["accuracy"] > weak["worst_case"]["accuracy"] + 0.2
 
 
 def test_metrics_hold_the_models_real_accuracy(student, test_set, trained):

@@ -6,12 +6,16 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 from support import QUICK, ROOT, cli, linear_profile, metrics_of, read_json
 
 from srouda_core import load_model, predict
+from srouda_core.data.domains import content_hashes
 from srouda_core.data.prepared import TrainingData
+from srouda_core.data.shards import ImageSet
 from srouda_core.evaluation.records import RunMetrics
+from srouda_core.models.checkpoint import read_checkpoint
 from srouda_core.training.records import History, Snapshot
 
 
@@ -78,3 +82,16 @@ def test_its_model_reads_deep_and_profiled_images_as_it_did_and_knows_that_it_tr
 def test_run_goes_on_in_its_folder():
     cli("run", "--source", "source", "--target", "target", "--out", "run", *QUICK)
     assert metrics_of(Path("run"))["setup"]["backbone"] == "convnet"
+
+
+def test_a_run_starts_from_its_model_and_tests_on_nothing_that_it_trained_on():
+    cli("run", "--source", "source", "--target", "target", "--out", "next", "--from", "run/model.safetensors", *QUICK)
+    old, new = (read_checkpoint(Path(folder, "model.safetensors")) for folder in ("run", "next"))
+    tested = content_hashes(ImageSet.open(Path("next/data/target_test")).shards[0].numpy())
+    assert torch.isin(old.seen, new.seen).all() and not torch.isin(torch.tensor(tested), old.seen).any()
+    assert (new.model.input_shape, new.record.intake.literal) == (old.model.input_shape, True)
+
+
+def test_predict_replaces_its_labels():
+    cli("predict", "run/model.safetensors", "target", "--out", "labels.csv")
+    assert Path("labels.csv").read_text().startswith("path,label,confidence,nearest")

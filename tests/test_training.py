@@ -15,6 +15,7 @@ from support import (
     QUICK,
     QUICK_VALUES,
     ROOT,
+    SHORT,
     Interrupting,
     Notes,
     cli,
@@ -162,16 +163,7 @@ def test_two_processes_train_resume_and_agree(trained, monkeypatch):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    steps = [
-        "--set",
-        "pretrain.steps=120",
-        "--set",
-        "self_train.steps=150",
-        "--set",
-        "pretrain.measure=false",
-        "--set",
-        "evaluate.sample=8",
-    ]
+    steps = [*SHORT, "--set=evaluate.sample=8"]
     if torch.cuda.device_count() == 1:  # each process needs a GPU of its own
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [*launch, "eager.py", "run", "--source", "mnist5k", "--target", "optdigits", "--out", "out", *steps]

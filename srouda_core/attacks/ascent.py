@@ -91,7 +91,7 @@ def ascend(
                     fooled[fooled.clone()] = settled(chunk[fooled], target[fooled])
                     gradient[fooled] = 0
                 done.append(fooled)
-            threat.project_(chunk.add_(threat.steepest(gradient), alpha=ascent.step_size), clean)
+            threat.project_(chunk.add_(threat.steepest(gradient, chunk), alpha=ascent.step_size), clean)
         if done and (finished := torch.cat(done)).any():
             result[rows[finished]] = current[finished]
             current, targets, images, rows = (part[~finished] for part in (current, targets, images, rows))

@@ -1,57 +1,99 @@
-"""AutoAttack and its gradient-free member, through pyautoattack."""
+"""AutoAttack (Croce and Hein 2020) and its members. APGD and Square are pyautoattack's."""
 
-from typing import Any
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..hardware import chunk_size, seeded
-from .ascent import Logits
+from .ascent import Logits, Settled
+from .boundary import fab
 from .threat import Threat
 
-STANDARD_TARGETS = 9
+type Member = Callable[[Tensor, Tensor], Tensor]
+
+QUIET = logging.Logger("pyautoattack", logging.CRITICAL)  # our own checks report zero gradients
 TARGETED_DLR_CLASSES = 4  # that loss reads the four largest logits
 
 
-def _members(model: Logits, images: Tensor, threat: Threat, seed: int) -> Any:
-    from pyautoattack import AutoAttack
-
-    def logits(batch: Tensor) -> Tensor:
-        scores = torch.cat([model(chunk.clone()) for chunk in batch.split(chunk_size(batch))])
-        passes_no_gradient = torch.is_grad_enabled() and batch.requires_grad and not scores.requires_grad
-        return scores + 0 * batch.sum() if passes_no_gradient else scores
-
-    return AutoAttack(logits, norm=threat.norm.capitalize(), eps=threat.eps, seed=seed, device=images.device)
+class Budget(NamedTuple):
+    apgd_steps: int = 0
+    targets: int = 9
+    fab: bool = False
+    queries: int = 0
 
 
-def _seed() -> int:
-    return int(torch.randint(2**31, ()))
+STANDARD_QUERIES = 5000
+BUDGETS = {
+    "autoattack": Budget(100, 9, True, STANDARD_QUERIES),
+    "apgd": Budget(100),
+    "apgd-short": Budget(20, 3),
+    "square": Budget(queries=STANDARD_QUERIES),
+}
 
 
-def autoattack(model: Logits, images: Tensor, labels: Tensor, threat: Threat, classes: int, only_apgd: bool) -> Tensor:
-    """The standard ensemble in its order. Each member attacks the images that withstood the earlier ones."""
-    seed = _seed()
-    ensemble = _members(model, images, threat, seed)
-    ensemble.apgd_targeted.n_target_classes = ensemble.fab.n_target_classes = min(STANDARD_TARGETS, classes - 1)
-    ensemble.fab.targeted = True
-    members = [ensemble.apgd, ensemble.apgd_targeted, *([] if only_apgd else [ensemble.fab, ensemble.square])]
-    if classes < TARGETED_DLR_CLASSES:
-        members.remove(ensemble.apgd_targeted)
-    adversarial = images.clone()
-    with seeded(seed, images.device), torch.no_grad():  # the members reseed the global generator
-        for member in members:
-            robust = ensemble.model(adversarial).argmax(1) == labels
-            if robust.any():
-                found = member.perturb(images[robust], labels[robust]).detach()
-                adversarial[robust] = threat.project_(found, images[robust])
-    return adversarial
+@dataclass(frozen=True)
+class Ensemble:
+    fast: Logits  # in the precision of the search
+    exact: Logits
+    fooled: Settled  # by the model itself
+    threat: Threat
+    close_call: float  # a lead of one class over the next that `fast` cannot be trusted with
 
+    def _chunked(self, images: Tensor) -> Tensor:
+        size = chunk_size(images, getattr(self.fast, "activation_bytes", 0))
+        return torch.cat([self.fast(chunk.clone()) for chunk in images.split(size)])
 
-def square(model: Logits, images: Tensor, labels: Tensor, threat: Threat, queries: int) -> Tensor:
-    """Random search that needs no gradient."""
-    seed = _seed()
-    member = _members(model, images, threat, seed).square
-    member.n_queries, member.rescale_schedule = queries, True
-    with seeded(seed, images.device), torch.no_grad():
-        adversarial: Tensor = member.perturb(images, labels)
-    return adversarial
+    def logits(self, images: Tensor) -> Tensor:
+        """Fast ones with their gradient, and exact in value wherever rounding could change the answer."""
+        logits = self._chunked(images)
+        if self.close_call and (close := logits.detach().topk(2).values.diff()[:, 0] > -self.close_call).any():
+            with torch.no_grad():
+                mended = torch.zeros_like(logits).index_put_((close,), self.exact(images[close]) - logits[close])
+            logits = logits + mended
+        if torch.is_grad_enabled() and images.requires_grad:  # the library fails on a model that passes no gradient
+            logits = logits + 0 * images.flatten(1)[:, :1]
+        return logits
+
+    def _fab(self, rank: int, images: Tensor, labels: Tensor) -> Tensor:
+        rivals = self._chunked(images).argsort(1, descending=True)[:, rank]
+        size = chunk_size(images, getattr(self.fast, "activation_bytes", 0))
+        chunks = zip(*(part.split(size) for part in (images, labels, rivals)), strict=True)
+        return torch.cat([fab(self.fast, part, own, rival, self.threat, self.fooled) for part, own, rival in chunks])
+
+    def _members(self, budget: Budget, classes: int, seed: int, device: torch.device) -> Iterator[Member]:
+        from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
+        from pyautoattack.square import SquareAttack
+
+        shared: dict[str, Any] = {"norm": self.threat.norm.capitalize(), "eps": self.threat.eps, "seed": seed}
+        shared["device"], targets = device, min(budget.targets, classes - 1)
+        if budget.apgd_steps:
+            yield APGDAttack(self.logits, budget.apgd_steps, **shared).perturb
+            if classes >= TARGETED_DLR_CLASSES:
+                yield APGDAttack_targeted(
+                    self.logits, budget.apgd_steps, n_target_classes=targets, logger=QUIET, **shared
+                ).perturb
+        if budget.fab:
+            yield from (partial(self._fab, rank) for rank in range(1, targets + 1))
+        if budget.queries:
+            shortened = budget.queries != STANDARD_QUERIES
+            yield SquareAttack(self.logits, n_queries=budget.queries, resc_schedule=shortened, **shared).perturb
+
+    def __call__(self, budget: Budget, images: Tensor, labels: Tensor, adversarial: Tensor) -> Tensor:
+        """Each member attacks the images that withstood the earlier ones, and those that made `adversarial`."""
+        seed, robust = int(torch.randint(2**31, ())), ~self.fooled(adversarial, labels)
+        with seeded(seed, images.device), torch.no_grad():  # the members reseed the global generator
+            for member in self._members(budget, self._chunked(images[:1]).shape[1], seed, images.device):
+                if not robust.any():
+                    break
+                clean, own = images[robust].contiguous(), labels[robust]
+                found = self.threat.project_(member(clean, own).detach().to(clean.dtype).nan_to_num(), clean)
+                if (fell := (found != clean).flatten(1).any(1)).any():
+                    fell[fell.clone()] = self.fooled(found[fell], own[fell])
+                    rows = robust.nonzero().flatten()[fell]
+                    adversarial[rows], robust[rows] = found[fell], False
+        return adversarial

@@ -1,41 +1,69 @@
 """FGSM, PGD-N and CW∞ as settings of the one loop, and AutoAttack beside them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..config.names import check_attack, parse_eps
+from ..config.names import USUAL_EPS, check_attack, parse_eps, parse_norm
 from ..errors import UserError
 from ..hardware import full_precision, pick_precision
-from ..models.classifier import evaluating
+from ..models.classifier import Classifier, evaluating
+from ..models.foreign import Adapter, checked_batch, device_of, in_our_terms
 from ..models.frozen import Frozen
-from .ascent import Ascent, ascend, margin, tempered_log_odds
-from .ensemble import autoattack
-from .threat import Threat
+from .ascent import Ascent, ascend, input_gradient, margin, tempered_log_odds
+from .ensemble import BUDGETS, Budget, Ensemble
+from .threat import Threat, rounded_towards
 from .verdict import exact_logits
 
 CW_STEPS = 30
+SWEEP_STEPS = 10  # of the PGD that goes before an ensemble, and takes out the weak images at little cost
 # bf16 resolves bright pixels to 1/256, which would blur the search within a smaller ball.
 SMALLEST_BF16_EPS = 2 / 255
+CLOSE_CALL = 8  # times the largest error that the fast logits show on a few images
+PROBE_IMAGES = 4
 
 
 class Attacker:
-    """Attacks one model any number of times. Use it inside `evaluating(model)`."""
+    """Attacks one model any number of times. Use it inside `evaluating(model)`.
 
-    def __init__(self, model: nn.Module, precision: str = "auto", step: float = 0.25) -> None:
-        self.model, self.precision, self.step = model, precision, step
+    With `exact` off, the fast copy also gives the verdicts: for side figures of a model that is slow in fp32.
+    """
+
+    def __init__(self, model: nn.Module, precision: str = "auto", step: float = 0.25, exact: bool = True) -> None:
+        self.model, self.precision, self.step, self.exact = model, precision, step, exact
         self._frozen: dict[torch.dtype, Frozen] = {}
 
     def frozen(self, images: Tensor, exact: bool = False) -> Frozen:
         precision = torch.float32 if exact else pick_precision(images.device, self.precision)
         if precision not in self._frozen:
-            self._frozen[precision] = Frozen(self.model, precision, images[:1])
+            foreign = any(
+                isinstance(part, Adapter) and not isinstance(part.model, Classifier) for part in self.model.modules()
+            )
+            self._frozen[precision] = Frozen(self.model, precision, images[:1], foreign)
         return self._frozen[precision]
 
+    def searcher(self, images: Tensor, threat: Threat) -> Frozen:
+        return self.frozen(images, exact=threat.eps / threat.diameter(images[0].numel()) < SMALLEST_BF16_EPS)
+
+    def logits(self, images: Tensor) -> Tensor:
+        return exact_logits(self.model if self.exact else self.frozen(images), images)
+
     def _fooled(self, images: Tensor, labels: Tensor) -> Tensor:
-        return exact_logits(self.model, images).argmax(1) != labels
+        return self.logits(images).argmax(1) != labels
+
+    def ensemble(self, budget: Budget, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        fast, probe = self.searcher(images, threat), images[:PROBE_IMAGES]
+        start = self(f"pgd{SWEEP_STEPS}", images, labels, threat) if budget.apgd_steps else images.clone()
+        with full_precision(images.device), torch.no_grad():
+            error = (
+                0.0
+                if fast.precision == torch.float32
+                else float((fast(probe.clone()) - self.logits(probe)).abs().max())
+            )
+            return Ensemble(fast, self.logits, self._fooled, threat, CLOSE_CALL * error)(budget, images, labels, start)
 
     def __call__(
         self,
@@ -48,65 +76,75 @@ class Attacker:
     ) -> Tensor:
         if not threat.eps or not len(images):
             return images.clone()
-        if name in ("apgd", "autoattack"):
-            # FAB and Square compare margins that are smaller than bf16's rounding.
-            exact = self.frozen(images, exact=True)
-            with full_precision(images.device), _without_weight_gradients(self.model):
-                classes = exact(images[:1].clone()).shape[1]
-                return autoattack(exact, images, labels, threat, classes, only_apgd=name == "apgd")
+        if name in BUDGETS:
+            return self.ensemble(BUDGETS[name], images, labels, threat)
         if name == "fgsm":
             ascent, restarts, stop_early = Ascent(threat, 1, threat.eps, "clean"), 1, False
         else:
             steps = CW_STEPS if name == "cw" else int(name.removeprefix("pgd"))
             ascent = Ascent(threat, steps, self.step * threat.eps, "uniform")
-        frozen = self.frozen(images, exact=threat.eps < SMALLEST_BF16_EPS)
         objective, settled = margin if name == "cw" else tempered_log_odds, self._fooled if stop_early else None
-        adversarial = ascend(frozen, objective, images, labels, ascent, settled)
+        search = partial(ascend, self.searcher(images, threat), objective, ascent=ascent, settled=settled)
+        adversarial = search(images, labels)
         for _ in range(restarts - 1):
             robust = ~self._fooled(adversarial, labels)
             if robust.any():
-                adversarial[robust] = ascend(frozen, objective, images[robust], labels[robust], ascent, settled)
+                adversarial[robust] = search(images[robust], labels[robust])
         return adversarial
 
+    def blind_share(self, images: Tensor, labels: Tensor, threat: Threat) -> float:
+        """The share of the images on which the search has no gradient to follow, or one with NaN."""
+        start = threat.project_(images + threat.random_offsets(images), images)
+        gradient = input_gradient(self.searcher(images, threat), tempered_log_odds, start, labels)[0].flatten(1)
+        return float(((gradient == 0).all(1) | gradient.isnan().any(1)).float().mean())
 
-@contextmanager
-def _without_weight_gradients(model: nn.Module) -> Iterator[None]:
-    """pyautoattack calls `backward`, which would fill `.grad`."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+
+def threat_of(eps: float | str | None, norm: str) -> Threat:
+    known = parse_norm(norm)
+    return Threat(USUAL_EPS[known] if eps is None else parse_eps(eps, known), known)
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    if len(labels) and int(labels.max()) >= classes:
+        raise UserError(f"labels go up to {int(labels.max())}, but the model has {classes} classes, counted from 0.")
 
 
 def attack(
     model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
+    images: Any,
+    labels: Any,
     name: str = "pgd20",
-    eps: float | str = 8 / 255,
+    eps: float | str | None = None,
     *,
+    norm: str = "linf",
     step: float = 0.25,
     restarts: int = 1,
     stop_early: bool = True,
     precision: str = "auto",
 ) -> Tensor:
-    """Images within `eps` of `images` in L∞, and in [0, 1], on which `model` errs if the attack can make it.
+    """Images within `eps` of `images` in this norm, and in [0, 1], on which `model` errs if the attack can make it.
 
-    `name` is fgsm, pgdN, cw (the margin loss under L∞ PGD), apgd or autoattack. `step` is a share of `eps`.
-    An image stops at the first step that fools the model, unless `stop_early` is off. `precision` is that of
-    the search: auto, bf16 or fp32. The model's weights, buffers, mode and gradients stay as they were.
+    `name` is fgsm, pgdN, cw (the margin loss under PGD), apgd-short, apgd, square or autoattack. `eps` is 8/255 in
+    linf and 0.5 in l2 unless given, and `step` is a share of it. An image stops at the first step that fools the
+    model, unless `stop_early` is off. `precision` is that of the search: auto, bf16 or fp32. The model's weights,
+    buffers, mode and gradients stay as they were.
     """
     check_attack(name)
-    if not images.is_floating_point() or (len(images) and not 0 <= images.min() <= images.max() <= 1):
-        raise UserError("images must be floats in [0, 1]. Divide by 255, and normalise inside the model.")
-    if labels.shape != images.shape[:1] or labels.is_floating_point():
-        raise UserError(f"labels must be one class index for each of the {len(images)} images.")
+    threat, (given, labels) = threat_of(eps, norm), checked_batch(images, labels)
     if precision not in ("auto", "bf16", "fp32") or step <= 0 or restarts < 1:
         raise UserError("precision must be auto, bf16 or fp32, step above 0, and restarts at least 1.")
+    device, is_coarse = device_of(model, given), given.element_size() < 4
+    if not len(given):
+        return given.clone()
     with torch.inference_mode(False), evaluating(model):
-        images, labels = images.detach().clone(), labels.to(images.device, torch.int64, copy=True)
-        return Attacker(model, precision, step)(name, images, labels, Threat(parse_eps(eps)), restarts, stop_early)
+        images = given.to(device, torch.float32 if is_coarse else given.dtype, copy=True)
+        labels, (ours, classes) = labels.to(device, copy=True), in_our_terms(model, images[:2])
+        check_labels(labels, classes)
+        attacker = Attacker(ours, precision, step)
+        # Rounding would undo an image that only just fools the model.
+        adversarial = attacker(name, images, labels, threat, restarts, stop_early and not is_coarse)
+        if name != "square" and attacker.blind_share(images[:2], labels[:2], threat):
+            warnings.warn(
+                "The model's gradient is zero or NaN, so this attack can miss weak images. Try `square`.", stacklevel=2
+            )
+    return rounded_towards(given, adversarial.to(given.device)) if is_coarse else adversarial.to(given.device)

@@ -49,8 +49,9 @@ def prepare_row(rounds: int) -> dict[str, Any]:
             with TemporaryDirectory() as fresh:  # so that no round finds the images decoded
                 Preparation(task, lambda _kind: settings, Path(fresh), LOGGED).write(Path(fresh, "prepared"))
 
+        loader = DataLoader(folder, batch_size=4, num_workers=workers, persistent_workers=True)  # start-up is not timed
         contenders = {
             OURS: prepare,
-            "ImageFolder": lambda: list(DataLoader(folder, batch_size=4, num_workers=workers)),
+            "ImageFolder": lambda: list(loader),
         }
         return comparison("prepare, 12-megapixel JPEGs", in_turn(contenders, rounds), count)

@@ -12,7 +12,7 @@ from ..attacks.named import CW_STEPS, attack
 from ..attacks.verdict import exact_logits
 from ..data.shards import ImageSet
 from ..errors import UserError
-from ..evaluation.trial import seeded_sample
+from ..evaluation.trial import of_known_classes, seeded_sample
 from ..evaluation.unseen import on_unseen_images
 from ..hardware import chunk_size, pick_device, seeded
 from ..models.checkpoint import read_checkpoint
@@ -47,7 +47,6 @@ def _likes(model: nn.Module, eps: float) -> dict[str, Peer]:
 
 def _rows(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Iterator[dict[str, Any]]:
     """The accuracy that each attack leaves; lower is stronger."""
-    model.requires_grad_(False)
     right = exact_logits(model, images).argmax(1) == labels
     batches = list(zip(*(part[right].split(chunk_size(images)) for part in (images, labels)), strict=True))
 
@@ -62,15 +61,21 @@ def _rows(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Itera
         yield {"attack": name, "eps": eps, "n": len(images), "clean": clean, "ours": ours, "peer": accuracy(peer)}
 
 
+def labelled_sample(file: Path, target: str, limit: int, progress: Progress) -> tuple[nn.Module, Tensor, Tensor]:
+    """A checkpoint's model, as the peers want it, and seeded test images with their labels."""
+    checkpoint, device = read_checkpoint(file), pick_device()
+
+    def sample(images: ImageSet) -> tuple[Tensor, Tensor]:
+        batch = images.batch(of_known_classes(images, seeded_sample(images, limit, 0)), device)
+        if batch.labels is None:
+            raise UserError(f"--target: {target} has no labels. Name images in class folders.")
+        return batch.images, batch.labels
+
+    return checkpoint.model.to(device).requires_grad_(False), *on_unseen_images([checkpoint], target, sample, progress)
+
+
 def strength_rows(
     file: Path, target: str, budgets: Sequence[float], limit: int, progress: Progress
 ) -> list[dict[str, Any]]:
-    checkpoint, device = read_checkpoint(file), pick_device()
-
-    def rows(images: ImageSet) -> list[dict[str, Any]]:
-        batch = images.batch(seeded_sample(images, limit, 0), device)
-        if batch.labels is None:
-            raise UserError(f"--target: {target} has no labels. Name images in class folders.")
-        return [row for eps in budgets for row in _rows(checkpoint.model.to(device), batch.images, batch.labels, eps)]
-
-    return on_unseen_images(checkpoint, target, rows, progress)
+    model, images, labels = labelled_sample(file, target, limit, progress)
+    return [row for eps in budgets for row in _rows(model, images, labels, eps)]

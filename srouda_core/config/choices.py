@@ -16,6 +16,8 @@ class Choices(BaseModel):
     resolution: int | None = None  # of a small network, where the recipe's loses too much
     flip: bool | None = None  # also decides whether a model that may averages over the mirror image
     shares: dict[str, float] = {}  # of the recipe's amount, for each augmentation and for `eps_margin`
+    model: dict[str, Any] = {}  # the settings that an earlier model fixes
+    effort: float = 1  # the share of the recipe's steps that is left to do after an earlier model
     evidence: list[str] = []  # in sentences
 
     def applied_to(self, recipe: dict[str, Any]) -> dict[str, Any]:
@@ -27,6 +29,12 @@ class Choices(BaseModel):
             recipe["pretrain"]["augment"]["flip"] = recipe["self_train"]["augment"]["flip"] = self.flip
             recipe["model"]["mirror"] &= self.flip
         recipe["model"]["resolution"] = self.resolution or recipe["model"]["resolution"]
+        recipe["model"] |= self.model
+        if self.effort < 1:
+            recipe["self_train"]["eps_warmup"] = 0.0
+            for stage in ["self_train"] if recipe["pretrain"]["frozen"] else ["pretrain", "self_train"]:
+                recipe[stage]["steps"] = round(recipe[stage]["steps"] * self.effort)
+                recipe[stage]["lr"] *= self.effort**0.5  # or the first steps would undo what it knows
         return recipe
 
 

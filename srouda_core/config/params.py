@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 from ..errors import UserError, suggestion
 from ..files import CORE
 from .choices import Choices
-from .names import check_domain, named_domain
+from .names import check_domain, method_names, named_domain
 from .schema import KINDS, Effort, Generalisation, Grid, Kind, Settings, Task, Workload
 
 Tree = dict[str, Any]
@@ -26,7 +26,10 @@ MAX_PARAMS_VALUES = 200_000
 SETTING_KEYS = tuple(key for key in Settings.model_fields if key != "seed")
 TOP_KEYS = (*SETTING_KEYS, "grid", "folders", "recipes", "dial", "dial_flags", "teachers", "students", "tables")
 # What each kind of variant may change: DVC would miss any other change, or apply it to the wrong stage.
-VARIANT_KEYS = {"teachers": ("pretrain", "model", "effort"), "students": ("self_train", "model", "eps", "effort")}
+VARIANT_KEYS = {
+    "teachers": ("pretrain", "model", "effort"),
+    "students": ("self_train", "model", "norm", "eps", "effort"),
+}
 
 
 def _check_size(root: Any, origin: str) -> None:
@@ -213,11 +216,12 @@ class Params:
         own = {key: self.tree[key] for key in SETTING_KEYS} | {"seed": cell.seed if cell else 0}
         chosen = reduce(merge, [own, *variants.values(), self.overrides])
         recipes = self._layer("recipes", chosen["preset"], "preset")
-        _only_known(recipes, ["all", *KINDS], f"recipes.{chosen['preset']}.")
-        parts = [_mapping(recipes.get(part), f"recipes.{chosen['preset']}.{part}") for part in ("all", choices.kind)]
-        chosen = _reset(chosen, self.overrides, merge(*parts), shipped(), Settings)
+        _only_known(recipes, ["all", *KINDS, *method_names("STUDENTS")], f"recipes.{chosen['preset']}.")
+        names = ("all", choices.kind, str(_mapping(chosen["self_train"], "self_train").get("method")))
+        written = reduce(merge, (_mapping(recipes.get(name), f"recipes.{chosen['preset']}.{name}") for name in names))
+        chosen = _reset(chosen, self.overrides, written, shipped(), Settings)
         # The user's values fill the recipe's gaps, and win again after the choices.
-        recipe = choices.applied_to(validate(Settings, merge(merge(*parts), chosen)).model_dump())
+        recipe = choices.applied_to(validate(Settings, merge(written, chosen)).model_dump())
         settings = validate(Settings, merge(recipe, chosen))
         # Effort scales the recipe's schedule; steps that the user names are taken as given.
         scaled = {}
@@ -238,9 +242,8 @@ class Params:
             if count > 1:
                 raise UserError(f"grid.{group}: '{name}' is there {count} times. Rename or remove the others.")
         for task in grid.tasks:
-            for role in ("source", "target", "target_test"):
-                if (domain := getattr(task, role)) is not None:
-                    check_domain(domain, f"grid.tasks: {role} of {task.name}")
+            for role, domain in task.inputs:
+                check_domain(domain, f"grid.tasks: {role} of {task.name}")
         for teacher in grid.teachers:
             self.settings("digits", Cell(grid.tasks[0], 0, teacher=teacher))
         for row in grid.rows:
@@ -264,7 +267,7 @@ class Params:
             raise UserError("folders: write names and paths, such as {mine: photos}.")
         watched = [Path(folder).resolve() for folder in folders.values()]
         for task in self.grid().tasks:
-            for domain in filter(None, (task.source, task.target, task.target_test)):
+            for domain in filter(None, (*(name for _, name in task.inputs), task.start)):
                 if not named_domain(domain) and not any(Path(domain).resolve().is_relative_to(top) for top in watched):
                     raise UserError(
                         f"folders: add `{task.name}: {domain}`, or a folder above it, so that DVC sees its changes."

@@ -3,10 +3,10 @@
 import math
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from ..errors import UserError, suggestion
-from .names import MAX_ATTACK_STEPS, check_attack, method_names, parse_eps
+from .names import MAX_ATTACK_STEPS, Norm, check_attack, method_names, parse_eps, parse_norm
 
 Kind = Literal["digits", "thumbnails", "photos"]
 Shape = tuple[int, int, int]  # channels, height, width
@@ -33,7 +33,13 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value  # YAML reads 1e3 as a float
 
 
-Eps = Annotated[float, BeforeValidator(parse_eps)]
+def _eps(value: Any, info: ValidationInfo) -> float:
+    """In the section's own norm. Where that is left to the model, the model's decides later."""
+    return parse_eps(value, info.data.get("norm", "linf") or "l2")
+
+
+Eps = Annotated[float, BeforeValidator(_eps)]
+NormName = Annotated[Norm, BeforeValidator(parse_norm)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=2**32)]
 Positive = Annotated[Count, Field(ge=1)]
 BatchSize = Annotated[Count, Field(ge=2, le=65_536)]
@@ -129,6 +135,7 @@ class Pretrain(Training):
 
 class SelfTrain(Training):
     method: Annotated[str, _method_of("STUDENTS")]
+    backbone: str | None
     source_batch: BatchSize
     borrow: Annotated[float, Field(ge=0, le=0.5)] | None
     rehearse: Annotated[float, Field(ge=0, le=0.5)]
@@ -138,6 +145,8 @@ class SelfTrain(Training):
     eps_warmup: Share
     dead_zone: Weight | None
     soft_labels: bool
+    strangers: bool
+    calibrate: bool
     distil: Weight
     meta: Literal["exact", "scalar", "none"]
     meta_every: Positive
@@ -153,10 +162,12 @@ class Evaluate(Section):
     attacks: Annotated[
         list[Annotated[str, AfterValidator(check_attack)]], BeforeValidator(_listed), Field(min_length=1)
     ]
+    norm: NormName | None
     eps: Eps | None
     step: Annotated[float, Field(gt=0, le=2)]
     restarts: Annotated[Positive, Field(le=1000)]
     limit: Positive | None
+    certify: bool | None
     domain: Literal["target", "source"]
     sample: Annotated[Count, Field(ge=8)]
 
@@ -168,6 +179,7 @@ class Effort(Section):
 class Settings(Effort):
     preset: str
     seed: Seed
+    norm: NormName
     eps: Eps
     precision: Literal["auto", "bf16", "fp32"]
     data: Data
@@ -209,9 +221,20 @@ class Generalisation(Section):
 
 class Task(Section):
     name: Name
-    source: str
+    source: str | Annotated[list[str], Field(min_length=1)]
     target: str
     target_test: str | None = None
+    start: str | None = None  # an earlier model
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else self.source
+
+    @property
+    def inputs(self) -> list[tuple[str, str]]:
+        """Each domain with its role."""
+        others = [("target", self.target), *([] if self.target_test is None else [("target_test", self.target_test)])]
+        return [*(("source", name) for name in self.sources), *others]
 
 
 class Row(Section):

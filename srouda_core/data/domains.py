@@ -44,6 +44,7 @@ class Decoded:
     paths: list[Path] | None = None
     is_users: bool = False
     own_side: float = 0  # of the median file
+    origins: Indices | None = None  # of several sources: which one each image is from, the largest being 0
 
     @cached_property
     def hashes(self) -> Indices:
@@ -54,20 +55,21 @@ class Decoded:
         """Hashes that stay the same when a colour image joins a grey domain."""
         return content_hashes(self.pixels[:, :1])
 
-    def _chunks(self, indices: Indices) -> Iterator[torch.Tensor]:
+    def chunks(self, indices: Indices) -> Iterator[torch.Tensor]:
         for images in map(torch.from_numpy, chunks_of(self.pixels, indices, int(np.prod(self.shape)))):
             yield images if images.shape[1:] == self.shape else fitted(images.float(), self.shape).round().byte()
 
     def sketches(self) -> Sketches:
-        parts = (sketches_of(images, self.own_side) for images in self._chunks(np.arange(len(self.labels))))
+        parts = (sketches_of(images, self.own_side) for images in self.chunks(np.arange(len(self.labels))))
         return Sketches(*map(torch.cat, zip(*parts, strict=True)))
 
     def write(self, folder: Path, indices: Indices, with_labels: bool) -> None:
         per_shard = max(1, SHARD_BYTES // int(np.prod(self.shape)))
         for number, start in enumerate(range(0, len(indices), per_shard)):
             chosen = indices[start : start + per_shard]
-            labels = torch.from_numpy(self.labels[chosen]) if with_labels else None
-            write_shard(folder / f"{number:06d}.safetensors", torch.cat(list(self._chunks(chosen))), labels)
+            columns = {"labels": self.labels if with_labels else None, "domains": self.origins}
+            extras = {name: torch.from_numpy(column[chosen]) for name, column in columns.items() if column is not None}
+            write_shard(folder / f"{number:06d}.safetensors", torch.cat(list(self.chunks(chosen))), **extras)
 
 
 def fitted(images: torch.Tensor, shape: Shape) -> torch.Tensor:
@@ -181,6 +183,13 @@ class Domain:
             self.is_users,
             self.side,
         )
+
+    def among(self, hashes: Indices, decoded: Decoded, decoder: Decoder, cache: Path) -> NDArray[np.bool_]:
+        """Which images have one of these hashes; with a literal decoder, also as format 1 read them."""
+        found = np.isin(decoded.hashes, hashes)
+        if decoder.literal and self.table.rows:
+            found |= np.isin(content_hashes(self.pixels(decoder, cache)), hashes)
+        return found
 
     def _decode_named(self, classes: Sequence[str], shape: Shape) -> Decoded:
         assert self.named is not None

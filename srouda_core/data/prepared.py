@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..config.intake import FORMAT_1, Intake
 from ..config.schema import Kind, Shape, Workload
-from ..files import fingerprint
+from ..files import file_fingerprint, fingerprint
 from ..hardware import pick_device
 from ..records import Record
 from .shards import ImageSet
+
+START = "start.safetensors"
 
 
 class Duplicates(BaseModel):
@@ -29,7 +31,7 @@ class Duplicates(BaseModel):
 class TaskRecord(Record):
     """What training may know. It says nothing about the target's labels."""
 
-    format: int = 2
+    format: int = 3
     source: str
     target: str
     kind: Kind
@@ -38,6 +40,8 @@ class TaskRecord(Record):
     input_shape: Shape
     intake: Intake = FORMAT_1
     duplicates: Duplicates | None = None
+    start: str | None = None  # the fingerprint of an earlier model, whose copy lies beside
+    new_share: float = 1  # of a domain's training images, which that model has not seen
 
 
 class HashesRecord(Record):
@@ -55,12 +59,15 @@ class TrainingData:
     target: ImageSet
     seen: Tensor  # hashes of the training images that came from files
     intake: Intake = field(default_factory=Intake)
+    start: Path | None = None
+    new_share: float = 1
 
     @classmethod
     def open(cls, folder: Path) -> TrainingData:
         task, (_, hashes) = TaskRecord.read_json(folder / "task.json"), HashesRecord.read(folder / "seen.safetensors")
         source, target = (ImageSet.open(folder / f"{domain}_train") for domain in ("source", "target"))
-        return cls(task.kind, task.classes, task.input_shape, source, target, hashes["seen"], task.intake)
+        start = (folder / START if task.start else None, task.new_share)
+        return cls(task.kind, task.classes, task.input_shape, source, target, hashes["seen"], task.intake, *start)
 
     @property
     def workload(self) -> Workload:
@@ -72,4 +79,5 @@ class TrainingData:
         return self.source.labels.bincount(minlength=len(self.classes)).float()
 
     def fingerprint(self) -> str:
-        return fingerprint(self.kind, self.classes, self.intake, self.source.fingerprint(), self.target.fingerprint())
+        parts = self.source.fingerprint(), self.target.fingerprint(), self.start and file_fingerprint(self.start)
+        return fingerprint(self.kind, self.classes, self.intake, parts)

@@ -20,12 +20,13 @@ RESIDENT_BYTES, RESIDENT_GPU_SHARE = 1 << 27, 0.05
 
 class ShardRecord(Record):
     KIND = "shard"
+    format: int = 2  # labels may be STRANGER, and a source's images may have `domains`
     digest: str  # of the images
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, so that the host prepares the next batch while the GPU works."""
-    if device.type == "cuda" and not tensor.is_cuda:
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -40,7 +41,8 @@ class Batch:
     @cached_property
     def images(self) -> Tensor:
         """Float, in [0, 1]. Read at first use: a frozen teacher needs the indices alone."""
-        return self.read().float().div_(255)
+        pixels = self.read()
+        return pixels.float() if pixels.is_floating_point() else pixels.float().div_(255)
 
     @property
     def true_labels(self) -> Tensor:
@@ -62,8 +64,11 @@ class ImageSet:
         ]
         if not files:
             raise UserError(f"{folder} holds no prepared images. Run `prepare` first.")
-        labels = torch.cat([tensors["labels"] for _, tensors in files]) if "labels" in files[0][1] else None
-        return cls([tensors["images"] for _, tensors in files], labels, [record.digest for record, _ in files])
+        labels, domains = (
+            torch.cat([tensors[name] for _, tensors in files]) if name in files[0][1] else None
+            for name in ("labels", "domains")
+        )
+        return cls([tensors["images"] for _, tensors in files], labels, [record.digest for record, _ in files], domains)
 
     @classmethod
     def of(cls, images: Tensor, labels: Tensor | None = None, domains: Tensor | None = None) -> ImageSet:
@@ -76,6 +81,11 @@ class ImageSet:
     def __len__(self) -> int:
         return sum(map(len, self.shards))
 
+    @property
+    def emphasis(self) -> Tensor:
+        """How much each image weighs. A source counts as the root of its size, so that a few images are not drowned."""
+        return torch.ones(len(self)) if self.domains is None else self.domains.bincount()[self.domains] ** -0.5
+
     def fingerprint(self) -> str:
         return fingerprint(self.digests, [_digest(extra) for extra in (self.labels, self.domains) if extra is not None])
 
@@ -84,7 +94,7 @@ class ImageSet:
         on_device = to_device(indices, device)
         extras = [None if extra is None else to_device(extra[indices], device) for extra in (self.labels, self.domains)]
         most = RESIDENT_BYTES if device.type == "cpu" else RESIDENT_GPU_SHARE * gpu_memory(device)
-        if sum(shard.numel() for shard in self.shards) > most:
+        if sum(shard.nbytes for shard in self.shards) > most:
             return Batch(lambda: to_device(self._gather(indices), device), on_device, *extras)
         if self._joined is None or self._joined.device.type != device.type:
             self._joined = torch.cat(self.shards).to(device)
@@ -92,6 +102,8 @@ class ImageSet:
 
     def _gather(self, indices: Tensor) -> Tensor:
         per_shard = len(self.shards[0])
+        if len(self.shards) == 1:
+            return self.shards[0][indices]
         images = torch.empty((len(indices), *self.shards[0].shape[1:]), dtype=torch.uint8)
         for shard in (indices // per_shard).unique().tolist():
             rows = (indices // per_shard == shard).nonzero().flatten()
@@ -103,5 +115,5 @@ def _digest(tensor: Tensor) -> str:
     return hashlib.sha256(tensor.contiguous().numpy().data).hexdigest()[:16]
 
 
-def write_shard(path: Path, images: Tensor, labels: Tensor | None) -> None:
-    ShardRecord(digest=_digest(images)).write(path, {"images": images} | ({} if labels is None else {"labels": labels}))
+def write_shard(path: Path, images: Tensor, **extras: Tensor) -> None:
+    ShardRecord(digest=_digest(images)).write(path, {"images": images, **extras})

@@ -63,7 +63,7 @@ def _drawn(domain: Decoded, groups: Groups, must_train: Indices | None) -> Mask:
     labels = np.zeros_like(groups) if must_train is None else must_train
 
     def untrained() -> Indices:
-        return np.setdiff1d(labels[labels != UNLABELLED], labels[~test[members]])
+        return np.setdiff1d(labels[labels >= 0], labels[~test[members]])
 
     for label in untrained():
         own = np.unique(members[labels == label])
@@ -86,7 +86,10 @@ def _groups(domains: list[Decoded]) -> list[Groups]:
     return np.split(hashes, np.cumsum([len(domain.labels) for domain in domains])[:-1])
 
 
-def split_task(source: Decoded, target: Decoded, given_test: Decoded | None, transductive: bool) -> Splits:
+def split_task(
+    source: Decoded, target: Decoded, given_test: Decoded | None, transductive: bool, earlier: Indices | None = None
+) -> Splits:
+    """`earlier` are the hashes of images that an earlier model trained on."""
     tested = given_test or target
     in_source, in_target, *in_given = _groups([source, target, *filter(None, [given_test])])
     in_tested, test = (in_given or [in_target])[0], own_test(tested)
@@ -96,16 +99,23 @@ def split_task(source: Decoded, target: Decoded, given_test: Decoded | None, tra
     elif test is None or (transductive and not given_test) or (given_test and not tested.is_users):
         test = np.ones(len(tested.labels), bool)
     assert test is not None
-    held = test | np.isin(tested.splits, ("test", "val"))
+    # What a further source labels, or an earlier model has trained on, is never tested.
+    spent = np.zeros(len(in_source), bool) if source.origins is None else (source.origins > 0) & (source.labels >= 0)
+    seen_source, seen_tested = (np.isin(each.hashes, () if earlier is None else earlier) for each in (source, tested))
+    untested = np.isin(in_tested, np.concatenate([in_source[spent], in_tested[seen_tested]]))
+    test, held = test & ~untested, (test | np.isin(tested.splits, ("test", "val"))) & ~untested
     source_test = own_test(source)
     source_test = _drawn(source, in_source, source.labels) if source_test is None else source_test
+    source_test &= ~np.isin(in_source, in_source[spent])
+    if (source_test & ~seen_source).any():
+        source_test &= ~seen_source
 
     def trains(domain: Decoded, *others: Indices) -> Mask:
         """No exact copy of a test image trains, from either domain."""
         apart = np.isin(domain.splits, ("test", "val")) & domain.is_users
         return ~apart & ~np.isin(domain.hashes, np.concatenate([tested.hashes[held], *others]))
 
-    source_train = trains(source, source.hashes[source_test]) & (source.labels != UNLABELLED)
+    source_train = trains(source, source.hashes[source_test]) & (source.labels >= 0)
     if ours:
         source_train &= ~np.isin(in_source, in_tested[test])
     target_train = np.ones(len(target.labels), bool) if transductive else trains(target)
@@ -113,7 +123,7 @@ def split_task(source: Decoded, target: Decoded, given_test: Decoded | None, tra
     trained = np.concatenate([in_source[source_train], in_target[target_train & (not transductive)]])
     return Splits(
         in_content_order(source, source_train),
-        in_content_order(source, source_test & (source.labels != UNLABELLED)),
+        in_content_order(source, source_test & (source.labels >= 0)),
         in_content_order(target, target_train),
         in_content_order(tested, labelled(tested, test)),
         Duplicates(found=len(every) - len(np.unique(every)), across=int(np.isin(in_tested[test], trained).sum())),

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..errors import UserError
-from ..progress import Progress
+from ..progress import LOGGED, Progress
 
 type Split = Literal["train", "val", "test"]
 
 MAX_IMAGES = 5_000_000
 MAX_CLASSES = 25_000
-UNLABELLED = -1
+UNLABELLED, STRANGER = -1, -2  # the second is labelled, with a class that the model lacks
+NONE_OF_THESE = "none-of-these"  # a folder for strangers
+NO_CLASS = re.compile(r"[\W_]*un(label+ed|sorted|classified|annotated|checked)[\W_]*", re.IGNORECASE)
 SPLIT_WORDS: dict[str, Split] = dict.fromkeys(("train", "training", "trainval", "trainset"), "train")
 SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "valset", "dev"), "val")
 SPLIT_WORDS |= dict.fromkeys(("test", "testing", "testset", "eval", "holdout"), "test")
@@ -71,27 +73,41 @@ class Table:
         names = {row.name for row in self.rows if row.name is not None}
         return sorted(names, key=lambda name: (len(key) if (key := class_key(name)).isdecimal() else 1e9, key, name))
 
+    @property
+    def named_classes(self) -> list[str]:
+        return [name for name in self.names if name != NONE_OF_THESE]
+
     def classes(self) -> list[str]:
         """Of a source. Names that differ in any way are different classes."""
-        if len(names := self.names) < 2:
+        if len(names := self.named_classes) < 2:
             raise UserError(f"The source {self.origin} needs two classes or more: a folder for each, or a label file.")
         if len(names) > MAX_CLASSES:
             raise UserError(f"{self.origin} has {len(names):,} classes, over the limit of {MAX_CLASSES:,}. Use fewer.")
         return names
 
+    def class_index(
+        self, classes: Sequence[str], numbers: Mapping[str, int], progress: Progress = LOGGED
+    ) -> dict[str, int]:
+        return self._by_number(classes, numbers, progress) or matched(self.names, classes, self.origin)
+
     def labels(self, classes: Sequence[str], numbers: Mapping[str, int], progress: Progress) -> list[int]:
         """Each row's index in `classes`, which the source's label file gave these `numbers`."""
-        index = self._by_number(classes, numbers, progress) or matched(self.names, classes, self.origin)
-        labels = [UNLABELLED if row.name is None else index.get(row.name, UNLABELLED) for row in self.rows]
-        strangers = [name for name in self.names if name not in index]
+        index = self.class_index(classes, numbers, progress)
+        strangers = [name for name in self.names if name not in index and not NO_CLASS.fullmatch(name)]
+        found = dict.fromkeys(strangers if index else (), STRANGER) | index
+        labels = [UNLABELLED if row.name is None else found.get(row.name, UNLABELLED) for row in self.rows]
         if strangers and not index:
             progress.note(
                 f"{self.origin} counts as unlabelled: none of {some(strangers, 4)} is among the classes "
                 f"({some(classes, 4)}), which are matched by name."
             )
-        elif index and (left_out := labels.count(UNLABELLED)):
-            reason = f"are in classes that the source lacks ({some(strangers)})" if strangers else "have no class"
-            progress.note(f"{self.origin}: {left_out:,} image(s) {reason}, and count towards no accuracy.")
+        if count := labels.count(STRANGER):
+            progress.note(
+                f"{self.origin}: {count:,} image(s) are in classes that the source lacks ({some(strangers)}). "
+                "In a test, they count as strangers."
+            )
+        if index and (count := labels.count(UNLABELLED)):
+            progress.note(f"{self.origin}: {count:,} image(s) have no class, and count towards no accuracy.")
         return labels
 
     def _by_number(self, classes: Sequence[str], numbers: Mapping[str, int], progress: Progress) -> dict[str, int]:

@@ -1,10 +1,11 @@
 """Warnings that adaptation has probably failed. All but the last need no target label, and none guesses an accuracy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import Tensor
 
 from ..data.table import some
+from ..models.classifier import Classifier
 from .statistics import measured, wilson
 from .trial import Trial
 
@@ -12,6 +13,7 @@ WEAK_ON_SOURCE = 0.7
 LOW_AGREEMENT = 0.8  # of student and teacher
 # Of the teacher and its probe. A pretrained teacher is far stronger than its probe, so they agree less.
 LOW_KAPPA, LOW_KAPPA_PRETRAINED = 0.6, 0.25
+LOW_ACCEPTED = 0.4
 OTHER_CLASSES = 0.05  # the share of images that are not given the commonest class
 FEWEST_IMAGES = 5
 SLACK = 0.1  # how far above a threshold an interval may reach
@@ -22,8 +24,10 @@ FAILED = "Adaptation has probably failed:"
 
 def _is_below(outcomes: Tensor, share: float) -> bool:
     """With enough images to say so."""
+    if len(outcomes) < FEWEST_IMAGES:
+        return False
     found, (_, high) = measured(outcomes)
-    return found < share and high < share + SLACK and len(outcomes) >= FEWEST_IMAGES
+    return found < share and high < share + SLACK
 
 
 def warnings_of(
@@ -32,8 +36,9 @@ def warnings_of(
     teacher_on_source: Trial,
     second_opinion: float | None,
     pretrained: bool,
-    classes: Sequence[str],
+    model: Classifier,
 ) -> Iterator[str]:
+    classes, accepted = model.classes, student.confidence >= model.threshold
     if _is_below(right := teacher_on_source.correct, WEAK_ON_SOURCE):
         yield (
             f"{FAILED} the teacher is right on only {right.float().mean():.0%} of held-out source images. "
@@ -44,7 +49,15 @@ def warnings_of(
             f"{FAILED} the teacher and a probe that learnt from the source alone disagree widely on the target "
             f"(κ = {second_opinion:.2f}). Add source images like the target, or try another `data.kind`."
         )
-    if _is_below(same := student.predictions[: len(teacher.rows)] == teacher.predictions, LOW_AGREEMENT):
+    same = student.predictions[: len(teacher.rows)] == teacher.predictions
+    if not student.labelled:  # the two need not agree on strangers
+        same = same[accepted[: len(same)]]
+    if _is_below(accepted, LOW_ACCEPTED):
+        yield (
+            f"The model declines {1 - accepted.float().mean():.0%} of the held-out target images"
+            f"{' of known classes' * student.labelled}. If they belong to the classes, add source images like them."
+        )
+    if _is_below(same, LOW_AGREEMENT):
         yield (
             f"The student trails its teacher: they agree on only {same.float().mean():.0%} of held-out target images. "
             "Raise `effort`, add target images, or lower `eps`."

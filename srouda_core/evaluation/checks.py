@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from ..attacks.ascent import cross_entropy, input_gradient
-from ..attacks.ensemble import square
+from ..attacks.ensemble import Budget
 from ..attacks.threat import Threat
-from ..hardware import full_precision
+from ..hardware import chunk_size, full_precision
 from .records import Check
 from .trial import Trial
 
 SQUARE_QUERIES = 100
-HUGE_EPS = 1.0
 # Random starts flip a few borderline images either way.
 SLACK_SHARE, SLACK_IMAGES = 0.02, 2
 ZERO_GRADIENT_SHARE = 0.1
@@ -23,7 +22,7 @@ ONE_CLASS_SHARE = 0.98
 
 class Checks(NamedTuple):
     verdicts: dict[str, Check]
-    robust: Tensor  # which of the sample is robust to every attack that the checks ran at ε
+    robust: dict[str, Tensor]  # for each attack that the checks ran at ε, which of the sample withstood it
 
 
 def _verdict(passed: object, claim: str, detail: str, meaning: str) -> Check:
@@ -34,7 +33,7 @@ def _without_gradients(trial: Trial, threat: Threat, among: Tensor) -> Tensor:
     robust = among.clone()
     for rows in trial.chunks(among.nonzero().flatten()) if threat.eps else ():
         images, labels = trial.pixels(rows), trial.labels[rows]
-        found = square(trial.attacker.frozen(images), images, labels.to(trial.device), threat, SQUARE_QUERIES)
+        found = trial.attacker.ensemble(Budget(queries=SQUARE_QUERIES), images, labels.to(trial.device), threat)
         robust[rows] = trial.judge(rows, found, threat) == labels
     return robust
 
@@ -42,12 +41,24 @@ def _without_gradients(trial: Trial, threat: Threat, among: Tensor) -> Tensor:
 def _zero_gradient_share(trial: Trial, rows: Tensor) -> float:
     """Of plain cross-entropy, as other tools attack with it; our own loss does not saturate."""
     zeros = 0
-    for chunk in trial.chunks(rows):
+    for chunk in rows.split(chunk_size(trial.pixels(rows[:1]))):
         with full_precision(trial.device):
             labels = trial.labels[chunk].to(trial.device)
             gradient, _ = input_gradient(trial.model, cross_entropy, trial.pixels(chunk), labels)
-        zeros += int((gradient.nan_to_num(0).flatten(1) == 0).all(1).sum())
+        zeros += int(((gradient == 0).flatten(1).all(1) | gradient.isnan().flatten(1).any(1)).sum())
     return zeros / len(rows)
+
+
+def _repeatability(trial: Trial) -> Check:
+    images = trial.pixels(trial.rows[:8])
+    first, second = (trial.attacker.logits(images) for _ in range(2))
+    change = float((first - second).nan_to_num().abs().max())
+    return _verdict(
+        change <= 1e-3 * float(first.nan_to_num(0, 0, 0).std()),
+        "The model is deterministic",
+        f"Two passes over the same images give logits up to {change:.2g} apart.",
+        "These attacks do not average over a randomised defence, so the robust figures may be too high.",
+    )
 
 
 def _coverage(trial: Trial) -> Check:
@@ -56,7 +67,7 @@ def _coverage(trial: Trial) -> Check:
     if trial.labelled:
         present = trial.labels.unique()
         covered = int(torch.isin(present, trial.predictions).sum())
-        passed = covered >= COVERED_SHARE * len(present)
+        passed = max(covered, used) >= COVERED_SHARE * len(present)
         detail = (
             f"{covered} of the {len(present)} classes in the test images are predicted; the commonest takes {top:.0%}."
         )
@@ -74,7 +85,8 @@ def run_checks(trial: Trial, threat: Threat, sample: int) -> Checks:
     survivors = {name: trial.robust(name, threat, correct) for name in ("fgsm", "pgd10", "pgd40")}
     survivors["square"] = _without_gradients(trial, threat, correct)
     count = {name: int(robust.sum()) for name, robust in survivors.items()}
-    left = int(trial.robust("pgd40", threat.at(HUGE_EPS), correct).sum())
+    huge = threat.at(threat.diameter(trial.pixels(rows[:1]).numel()))
+    left = int(trial.robust("pgd40", huge, correct).sum())
     zeros = _zero_gradient_share(trial, rows)
 
     def no_weaker(strong: str, weak: str, claim: str) -> Check:
@@ -89,15 +101,16 @@ def run_checks(trial: Trial, threat: Threat, sample: int) -> Checks:
         "huge_eps": _verdict(
             left <= slack,
             "A huge ε leaves nothing",
-            f"Of {len(rows)} images, {left} are robust at ε = {HUGE_EPS:g}.",
+            f"Of {len(rows)} images, {left} are robust at ε = {huge.eps:g}.",
             masked,
         ),
         "gradients": _verdict(
             zeros <= ZERO_GRADIENT_SHARE,
             "Gradients are not zero",
-            f"The gradient of cross-entropy is zero on {zeros:.0%} of {len(rows)} images.",
+            f"The gradient of cross-entropy is zero or NaN on {zeros:.0%} of {len(rows)} images.",
             "The model masks its gradients, and attacks that follow them can miss weak images.",
         ),
+        "deterministic": _repeatability(trial),
         "class_coverage": _coverage(trial),
     }
-    return Checks(verdicts, torch.stack(list(survivors.values())).all(0))
+    return Checks(verdicts, survivors)

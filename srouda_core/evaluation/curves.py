@@ -7,7 +7,8 @@ import torch
 
 from ..attacks.threat import Threat
 from ..attacks.verdict import exact_logits
-from ..models.classifier import Classifier
+from ..hardware import pick_precision
+from ..models.classifier import Classifier, computing_in
 from ..records import under
 from ..training.records import Snapshot
 from .records import CurvePoint
@@ -28,7 +29,7 @@ def training_curves(
         teacher_state = under("teacher.", tensors)
         whole = "mean" in teacher_state  # of a frozen teacher, only the head is kept
         (teacher.network if whole else teacher.network.head).load_state_dict(teacher_state)
-        with torch.no_grad():
+        with torch.no_grad(), computing_in(teacher, pick_precision(trial.device, trial.attacker.precision)):
             if whole or embeddings is None:
                 chunks = trial.chunks(rows)
                 embeddings = torch.cat([teacher.network.embed(teacher.pool(trial.pixels(chunk))) for chunk in chunks])

@@ -30,7 +30,7 @@ STREAM_PART = 64
 
 class Prediction(NamedTuple):
     path: Path | None  # None for an image that came from memory
-    label: str
+    label: str  # empty where the model declines
     confidence: float
     nearest: str  # the best class
 
@@ -67,17 +67,14 @@ def _pixels(image: Found, decoder: Decoder) -> Tensor:
     return fitted(pixels[None].float(), decoder.shape)[0]
 
 
-def predict(
+def ranked(
     model: Classifier | str | PathLike[str],
     images: Picture | Iterable[Picture],
-    *,
+    top: int,
     device: str | None = None,
     progress: Progress = LOGGED,
-) -> Iterator[Prediction]:
-    """A row for each image, in order and in fp32. `images` are files, folders, PIL images or tensors.
-
-    Images that cannot be read are passed over, and named in a UserError after the last row.
-    """
+) -> Iterator[tuple[Prediction, list[tuple[str, float]]]]:
+    """Each row with its `top` best classes and their probabilities."""
     where, failures = pick_device(device), []
     own = (deepcopy(model) if isinstance(model, torch.nn.Module) else load_model(model)).to(where).eval()
     probe = torch.linspace(0, 1, 2, device=where).view(2, 1, 1, 1).expand(2, *own.input_shape)
@@ -93,10 +90,27 @@ def predict(
                 good.append((path, pixels))
         if good:
             with torch.no_grad(), full_precision(where):
-                confidences, labels = frozen(torch.stack([pixels for _, pixels in good]).to(where)).softmax(1).max(1)
-            for (path, _), label, confidence in zip(good, labels.tolist(), confidences.tolist(), strict=True):
-                yield Prediction(path, own.classes[label], confidence, own.classes[label])
+                probabilities = frozen(torch.stack([pixels for _, pixels in good]).to(where)).softmax(1)
+            shares, places = probabilities.topk(min(top, len(own.classes)))
+            for (path, _), indices, confidences in zip(good, places.tolist(), shares.tolist(), strict=True):
+                best = [(own.classes[index], share) for index, share in zip(indices, confidences, strict=True)]
+                nearest, confidence = best[0]
+                yield Prediction(path, nearest if confidence >= own.threshold else "", confidence, nearest), best
     if failures:
         raise UserError(
             f"{len(failures):,} image(s) could not be read, and have no label:\n{describe_failures(failures)}"
         )
+
+
+def predict(
+    model: Classifier | str | PathLike[str],
+    images: Picture | Iterable[Picture],
+    *,
+    device: str | None = None,
+    progress: Progress = LOGGED,
+) -> Iterator[Prediction]:
+    """A row for each image, in order and in fp32. `images` are files, folders, PIL images or tensors.
+
+    Images that cannot be read are passed over, and named in a UserError after the last row.
+    """
+    return (row for row, _ in ranked(model, images, 1, device, progress))

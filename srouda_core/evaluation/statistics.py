@@ -7,6 +7,7 @@ from statistics import NormalDist, mean, stdev
 from torch import Tensor
 
 Z = NormalDist().inv_cdf(0.975)
+BINS = 15
 
 
 def wilson(successes: float, trials: int) -> list[float]:
@@ -19,6 +20,13 @@ def wilson(successes: float, trials: int) -> list[float]:
 
 def measured(outcomes: Tensor) -> tuple[float, list[float]]:
     return int(outcomes.sum()) / len(outcomes), wilson(int(outcomes.sum()), len(outcomes))
+
+
+def calibration_bins(confidence: Tensor, correct: Tensor) -> list[tuple[float, float, int]]:
+    """Mean confidence, accuracy and size, for each bin of equal width that holds an image (Guo et al. 2017)."""
+    places = (confidence * BINS).ceil().clamp(1, BINS)
+    members = (places == place for place in places.unique())
+    return [(float(confidence[own].mean()), float(correct[own].float().mean()), int(own.sum())) for own in members]
 
 
 def paired_p_value(first: Tensor, second: Tensor) -> float:

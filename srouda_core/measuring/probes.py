@@ -16,13 +16,13 @@ from ..methods.teachers.erm import ERM
 from ..methods.views import PixelViews
 from ..models.classifier import Architecture, Classifier
 from ..models.frozen import Frozen
+from ..training.building import FROM_SCRATCH
 from ..training.loop import Loop
 from ..training.signs import agreement_beyond_chance
 from .invariances import Embed
 from .sample import Sample, first_of_each_class, places_in_class, read, resized
 
 STEPS, IMAGES = 200, 3000
-TRAINING = {"batch": 64, "optimiser": "muon", "lr": 8e-3, "backbone_lr": 1, "schedule": "one-cycle", "balance": 1}
 RIDGE = 0.1
 
 
@@ -55,7 +55,7 @@ def small_probe(sample: Sample, data: TrainingData, settings: Settings) -> Probe
     indices, side = first_of_each_class(data, IMAGES), min(settings.model.resolution, data.input_shape[1])
     images, labels = read(data.source, indices, side), data.source.labels[indices]
     architecture = Architecture("convnet", side, 0, tuple(data.classes), (data.input_shape[0], side, side))
-    pretrain = settings.pretrain.model_copy(update=TRAINING)
+    pretrain = settings.pretrain.model_copy(update=FROM_SCRATCH)
     held_out, on_target = [], []
     for half in range(2):
         own = (places_in_class(labels) % 2 == half) | (labels.bincount()[labels] == 1)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,8 +12,10 @@ from ..config.choices import Choices
 from ..config.names import OWN_BACKBONES
 from ..config.schema import Kind, Settings
 from ..data.prepared import TrainingData
+from ..data.table import matched
 from ..errors import UserError
 from ..hardware import pick_device, seeded
+from ..models.checkpoint import ModelRecord
 from ..progress import Progress
 from ..training import group
 from ..training.building import new_model
@@ -27,6 +30,7 @@ SURE_ACCURACY, SURE_AGREEMENT = 0.9, 0.85  # of a small probe that leaves nothin
 CLEAR_LEAD = 0.1  # of one probe's score over another's
 STRONG = 0.55  # the contrast from which images get the whole training margin
 SMALL_WITNESS, PRETRAINED_WITNESS = 0.85, 0.6  # accuracies from which a probe gives the alarm a second opinion
+LEAST_EFFORT, NEW_CLASSES_EFFORT, LITTLE_LEFT = 0.1, 0.3, 0.35  # after an earlier model
 STARTS = ("pretrained", "none")
 WORDS = {"invert": "inverting", "light": "relighting", "texture": "recolouring with textures"}
 
@@ -38,18 +42,52 @@ class Survey(NamedTuple):
 
 def survey(settings_of: SettingsOf, data: TrainingData, progress: Progress) -> Survey:
     settings = settings_of(data.kind)
-    if not settings.pretrain.measure:
-        return Survey(Choices(kind=data.kind))
-    with seeded(0, pick_device()), progress.task("measure", 1) as advance:
-        found = group.of_first(_Surveyor(settings_of, data).decide())
-        advance(1)
-    progress.note("\n".join(found.choices.evidence), logging.INFO)
+    earlier = ModelRecord.read(data.start, mapped=True)[0] if data.start else None
+    kind = _kind_of(earlier) if earlier else None
+    if earlier and earlier.choices and _effort_after(earlier, data) < LITTLE_LEFT:
+        found = Survey(earlier.choices.model_copy(deep=True))
+    elif not settings.pretrain.measure:
+        found = Survey(Choices(kind=kind or data.kind))
+    else:
+        with seeded(0, pick_device()), progress.task("measure", 1) as advance:
+            found = group.of_first(_Surveyor(settings_of, data, kind).decide())
+            advance(1)
+    if earlier:
+        choices, built = found.choices, earlier.architecture
+        choices.model, choices.effort = (
+            {"backbone": built.backbone, "resolution": built.resolution},
+            _effort_after(earlier, data),
+        )
+        choices.evidence = [line for line in choices.evidence if not line.startswith("Start:")]
+        choices.evidence.append(f"Start: an earlier model, with {choices.effort:.0%} of the usual steps.")
+    if found.choices.evidence:
+        progress.note("\n".join(found.choices.evidence), logging.INFO)
     return found
 
 
+def _kind_of(earlier: ModelRecord) -> Kind:
+    if earlier.choices:
+        return earlier.choices.kind
+    small = earlier.architecture.input_shape[1] <= SMALL_INPUT
+    return "digits" if earlier.architecture.backbone in OWN_BACKBONES else "thumbnails" if small else "photos"
+
+
+def _effort_after(earlier: ModelRecord, data: TrainingData) -> float:
+    """It follows what is new: images, classes or, for a model that has had no defence, everything."""
+    if earlier.setting("self_train.method", "uda") == "uda":
+        return 1
+    has_new_classes = len(matched(data.classes, earlier.architecture.classes, "--from")) < len(data.classes)
+    return round(min(1, LEAST_EFFORT + data.new_share + NEW_CLASSES_EFFORT * has_new_classes), 2)
+
+
 class _Surveyor:
-    def __init__(self, settings_of: SettingsOf, data: TrainingData) -> None:
-        self.settings_of, self.data, self.sample = settings_of, data, sample_of(data)
+    def __init__(self, settings_of: SettingsOf, data: TrainingData, kind: Kind | None) -> None:
+        self.settings_of, self.data, self.sample, self.kind = (
+            settings_of,
+            replace(data, start=None),
+            sample_of(data),
+            kind,
+        )
         self.large = data.input_shape[1] > SMALL_INPUT
         self.pretrained: Kind = "photos" if self.large else "thumbnails"
 
@@ -69,7 +107,7 @@ class _Surveyor:
         return embedder(new_model(settings, self.data, for_teacher=False), settings.precision)
 
     def decide(self) -> Survey:
-        named = self._named_kind()
+        named = self.kind or self._named_kind()
         if named and named != "digits":
             embed = self._embedder(named)
             return self._with_pretrained(named, embed, pretrained_probe(self.sample, embed), "as the settings ask")

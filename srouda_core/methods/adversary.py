@@ -47,7 +47,8 @@ class Adversary(nn.Module):
     def __init__(self, model: Classifier, settings: Settings) -> None:
         super().__init__()
         self.settings, self.steps = settings.self_train, settings.self_train.attack_steps
-        self.threat = Threat(min(settings.eps + self.settings.eps_margin, WIDEST * settings.eps))
+        threat = Threat(min(settings.eps + self.settings.eps_margin, WIDEST * settings.eps), settings.norm)
+        self.threat = threat.pooled(model.input_shape[1], min(model.input_shape[1], model.architecture.resolution))
         self.attack = LiveAttack(model, settings.precision)
 
     def get_extra_state(self) -> Tensor:

@@ -35,7 +35,9 @@ class Alignment(ERM):
         if isinstance(self.views, FeatureViews) and self.settings.neighbours:
             source, target, known = self.views.source_features, self.views.target_features, setup.data.source.labels
             assert known is not None
-            self.target_labels = target_labels(source, known, target, self.classes, self.settings.neighbours)
+            self.target_labels = target_labels(
+                source, known, target, self.classes, self.settings.neighbours, setup.data.source.emphasis
+            )
 
     def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         raise NotImplementedError

@@ -26,7 +26,8 @@ class Stream(NamedTuple):
 def class_weighted(images: ImageSet, batch: int, shares: Tensor) -> Stream:
     """A stream of labelled images in which the classes come in these shares."""
     assert images.labels is not None
-    return Stream(images, batch, shares[images.labels] / images.labels.bincount()[images.labels])
+    emphasis = images.emphasis
+    return Stream(images, batch, shares[images.labels] * emphasis / images.labels.bincount(emphasis)[images.labels])
 
 
 class Trainable(NamedTuple):
@@ -58,6 +59,7 @@ class Setup:
     model: Classifier  # the one to train
     teacher: Views
     robust: Classifier | None = None
+    strangeness: Tensor | None = None  # of the first target images
 
 
 class Method(nn.Module):

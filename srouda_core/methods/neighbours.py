@@ -17,16 +17,37 @@ PRIOR_IMAGES = 3  # the weight of the source's centroid, which is all that a cla
 NEIGHBOUR_SHARE, NEIGHBOUR_ROUNDS = 0.8, 10
 
 
-def _source_logits(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> Tensor:
+class Neighbours:
+    """Each image's nearest others, by direction from their mean."""
+
+    def __init__(self, features: Tensor, count: int) -> None:
+        self.directions = F.normalize(features - features.mean(0))
+        nearest = [
+            (chunk @ self.directions.T).topk(min(count + 1, len(features))) for chunk in self.directions.split(CHUNK)
+        ]
+        self.indices = torch.cat([chunk.indices for chunk in nearest])
+        self.weights = F.normalize(torch.cat([chunk.values for chunk in nearest]).clamp(min=1e-3) ** 3, p=1)
+
+    def spread(self, seeds: Tensor, share: float = NEIGHBOUR_SHARE, rounds: int = NEIGHBOUR_ROUNDS) -> Tensor:
+        """A row an image, of which this share comes from its neighbours' rows."""
+        values = seeds
+        for _ in range(rounds):
+            values = seeds.lerp(
+                F.embedding_bag(self.indices, values, per_sample_weights=self.weights, mode="sum"), share
+            )
+        return values
+
+
+def _source_logits(source: Tensor, labels: Tensor, emphasis: Tensor, target: Tensor, classes: int) -> Tensor:
     """For the target, by logistic regression in which each class of the source weighs the same."""
     source = F.normalize(source)
     weights = source.new_zeros(source.shape[1], classes, requires_grad=True)
     optimiser = torch.optim.LBFGS([weights], max_iter=FIT_STEPS, line_search_fn="strong_wolfe")
-    evened = 1 / labels.bincount(minlength=classes).clamp(min=1)
+    evened = F.normalize(emphasis / labels.bincount(emphasis)[labels], p=1, dim=0).float()
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        value = F.cross_entropy(source @ weights, labels, evened) + PENALTY * weights.square().sum()
+        value = evened @ F.cross_entropy(source @ weights, labels, reduction="none") + PENALTY * weights.square().sum()
         value.backward()
         return value
 
@@ -34,28 +55,24 @@ def _source_logits(source: Tensor, labels: Tensor, target: Tensor, classes: int)
     return SHARPNESS * F.normalize(target) @ weights.detach()
 
 
-def target_labels(source: Tensor, known: Tensor, target: Tensor, classes: int, neighbours: int) -> Tensor:
+def target_labels(
+    source: Tensor, known: Tensor, target: Tensor, classes: int, neighbours: int, emphasis: Tensor | None = None
+) -> Tensor:
     """Sharpened class probabilities for the first target images, from the features of both and the source's labels."""
     source, target, known = (
         source[:MOST_IMAGES].float(),
         target[:MOST_IMAGES].float(),
         known[:MOST_IMAGES].to(source.device),
     )
-    logits, count = _source_logits(source, known, target, classes), min(neighbours + 1, len(target))
-    directions = F.normalize(target - target.mean(0))
+    emphasis = source.new_ones(len(source)) if emphasis is None else emphasis[:MOST_IMAGES].to(source.device)
+    logits, graph = _source_logits(source, known, emphasis, target, classes), Neighbours(target, neighbours)
+    directions = graph.directions
     priors = F.normalize(F.one_hot(known, classes).float().T @ F.normalize(source - source.mean(0)))
-    nearest = [(chunk @ directions.T).topk(count) for chunk in directions.split(CHUNK)]
-    indices = torch.cat([chunk.indices for chunk in nearest])
-    weights = F.normalize(torch.cat([chunk.values for chunk in nearest]).clamp(min=1e-3) ** 3, p=1)
     labels = logits.softmax(1)
     for _ in range(CENTROID_ROUNDS):
         centroids = F.normalize(labels.square().T @ directions + PRIOR_IMAGES * priors)
-        seeds = labels = (logits + directions @ centroids.T / CENTROID_TEMPERATURE).softmax(1)
-        for _ in range(NEIGHBOUR_ROUNDS):
-            labels = seeds.lerp(
-                F.embedding_bag(indices, labels, per_sample_weights=weights, mode="sum"), NEIGHBOUR_SHARE
-            )
-        labels = F.normalize(labels.square(), p=1)
+        seeds = (logits + directions @ centroids.T / CENTROID_TEMPERATURE).softmax(1)
+        labels = F.normalize(graph.spread(seeds).square(), p=1)
     return labels
 
 

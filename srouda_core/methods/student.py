@@ -15,12 +15,15 @@ from .adversary import Adversary
 from .base import Batches, Method, Setup, Step, Stream, Trainable
 from .losses import one_hot
 
+HELD_BACK_ONE_IN, MOST_HELD_BACK = 16, 256  # target images that calibrate the student, and do not train it
+
 
 class Student(Method):
     """Everything that a subclass registers trains with the student, unless it overrides `trainables`."""
 
     reads: ClassVar[tuple[str, ...]] = ("source", "target")  # the last of these is the stream that is attacked
     starts_from_teacher: ClassVar[bool] = True
+    learns_strangers: ClassVar[bool] = False
     needs_robust_model: ClassVar[bool] = False
     defaults: ClassVar[dict[str, float]] = {}  # the published weights, which self_train.options may change
 
@@ -31,6 +34,10 @@ class Student(Method):
         self.classes, self.width = self.student.network.head.linear.weight.shape
         self.adversary = Adversary(self.student, setup.settings)
         self.streams = {name: Stream(getattr(setup.data, name), self.settings.batch) for name in self.reads}
+        self.held_back = min(len(setup.data.target) // HELD_BACK_ONE_IN, MOST_HELD_BACK) * self.settings.calibrate
+        if self.held_back and "target" in self.streams:
+            trains = torch.arange(len(setup.data.target)) >= self.held_back
+            self.streams["target"] = self.streams["target"]._replace(weights=trains.float())
 
     @classmethod
     def checked_options(cls, options: dict[str, float]) -> dict[str, float]:

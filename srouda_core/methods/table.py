@@ -20,4 +20,5 @@ STUDENTS = {
     "artuda": "students.artuda:ARTUDA",
     "dart": "students.dart:DART",
     "tarot": "students.tarot:TAROT",
+    "certified": "students.certified:Certified",
 }

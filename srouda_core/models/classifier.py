@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..config.schema import Ranges, Side
 from ..hardware import autocast
 from .backbones import build_backbone
+from .intervals import Box
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ class Outputs(NamedTuple):
 
     def split(self, sizes: Sequence[int]) -> list[Outputs]:
         return [Outputs(*pair) for pair in zip(self.features.split(sizes), self.logits.split(sizes), strict=True)]
+
+
+def clamp_passing_gradient(pixels: Tensor, low: float, high: float) -> Tensor:
+    """The gradient passes as if nothing were cut, or attacks would stall on pixels that they could move out."""
+    clamped = pixels.clamp(low, high)
+    return clamped if isinstance(pixels, Box) else clamped.detach() + (pixels - pixels.detach())
 
 
 class Head(nn.Module):
@@ -70,8 +77,7 @@ class Network(nn.Module):
     def normalise(self, pixels: Tensor) -> Tensor:
         """Also spreads grey over a colour backbone's channels."""
         if self.dead_zone:
-            # The gradient passes as if nothing were cut, or attacks would stall on pixels that they could move out.
-            pixels = pixels + (pixels.clamp(self.dead_zone, 1 - self.dead_zone) - pixels).detach()
+            pixels = clamp_passing_gradient(pixels, self.dead_zone, 1 - self.dead_zone)
         return self.enlarge(((pixels - self.mean) / self.std).to(memory_format=torch.channels_last))  # type: ignore[no-any-return]
 
     def embed(self, pixels: Tensor) -> Tensor:
@@ -94,6 +100,7 @@ class Classifier(nn.Module):
         self.classes = list(architecture.classes)
         self.input_shape = architecture.input_shape
         self.ranges: Ranges = {}  # by which deep images are scaled to [0, 1]
+        self.threshold = 0.0  # the model declines an image when its largest probability is under this
         factor, remainder = divmod(architecture.input_shape[1], architecture.resolution)
         self.pool: nn.Module = nn.AvgPool2d(factor) if factor > 1 else nn.Identity()
         if factor and remainder:

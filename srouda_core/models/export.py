@@ -32,6 +32,7 @@ def export_onnx(model: Classifier, path: Path, resize_rule: str) -> None:
     metadata = {
         "classes": json.dumps(model.classes),
         "input_shape": json.dumps(model.input_shape),
+        "threshold": json.dumps(model.threshold),
         "resize": resize_rule,
         "ranges": json.dumps(model.ranges),
     }

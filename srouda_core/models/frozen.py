@@ -1,5 +1,6 @@
 """A fast stand-in for a model in eval mode, for passes that need no weight gradients."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +15,7 @@ from .folded import Folded
 
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Identity)
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the outputs' spread
+ASTRAY = {torch.float32: 0.05, torch.bfloat16: 0.5}  # of the gradient's length; rounding flips some ReLUs
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
@@ -24,8 +26,24 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) ->
     return weights.softmax(-1) @ values
 
 
+def _has_hooks(model: nn.Module) -> bool:
+    """Folding would drop them."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, kind, None) for module in model.modules() for kind in kinds)
+
+
+class _Tracer(fx.Tracer):
+    def create_node(self, kind: str, target: Any, *arguments: Any, **options: Any) -> fx.Node:
+        """Inside a custom autograd.Function gradients are off, and only its forward pass would be recorded."""
+        if not torch.is_grad_enabled():
+            raise fx.proxy.TraceError("the model decides its own gradient")
+        return super().create_node(kind, target, *arguments, **options)
+
+
 def _fold(model: nn.Module, precision: torch.dtype) -> fx.GraphModule:
-    traced = fx.symbolic_trace(nn.Sequential(model))  # tracing writes constants to the root, so give it its own
+    root = nn.Sequential(model)  # tracing writes constants to the root, so give it its own
+    with torch.enable_grad():
+        traced = fx.GraphModule(root, _Tracer().trace(root))
     graph = traced.graph
 
     def module_of(node: fx.Node) -> Any:
@@ -66,24 +84,37 @@ def _fold(model: nn.Module, precision: torch.dtype) -> fx.GraphModule:
     return traced
 
 
+def _logits_and_gradient(model: Callable[[Tensor], Tensor], probe: Tensor, gradient: bool) -> tuple[Tensor, Tensor]:
+    """The gradient of a fixed mixture of the logits, by the input; zero unless it is wanted."""
+    with torch.set_grad_enabled(gradient):
+        leaf = probe.detach().requires_grad_(gradient)
+        logits = model(leaf.clone())
+        if not (gradient and logits.requires_grad):
+            return logits, torch.zeros_like(probe)
+        mixture = torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()
+        return logits.detach(), torch.autograd.grad((logits * mixture).sum(), leaf, materialize_grads=True)[0]
+
+
 class Frozen:
     """Gives `model`'s eval-mode logits, in fp32, and never changes it. Call it inside `evaluating(model)`.
 
     Where the model can be traced, batch norm is folded, dropout is gone and the weights are cast once.
     A stand-in that fails on the `probe` images, or disagrees with the model, gives way to a plainer one.
+    `foreign` models may have a backward pass of their own, which tracing drops, so their gradient must agree too.
     """
 
-    def __init__(self, model: nn.Module, precision: torch.dtype, probe: Tensor) -> None:
+    def __init__(self, model: nn.Module, precision: torch.dtype, probe: Tensor, foreign: bool = False) -> None:
         self.precision, self.activation_bytes = precision, 0
-        with evaluating(model), computing_in(model, torch.float32), full_precision(probe.device), torch.no_grad():
-            expected = model(probe.clone())
-            for folds in (True, False):
+        with evaluating(model), computing_in(model, torch.float32), full_precision(probe.device):
+            expected, slope = _logits_and_gradient(model, probe, foreign)
+            for folds in (False,) if foreign and _has_hooks(model) else (True, False):
                 try:
                     self.module: nn.Module = _fold(model, precision) if folds else model
-                    error = (self._measured(probe.clone()) - expected).square().mean().sqrt()
+                    logits, gradient = _logits_and_gradient(self._measured, probe, foreign)
                 except Exception:  # tracing and channels-last fail on other people's models in many ways
                     continue
-                if error <= TOLERANCE[precision] * expected.std() + 1e-5:
+                error, astray = (logits - expected).square().mean().sqrt(), (gradient - slope).norm()
+                if error <= TOLERANCE[precision] * expected.std() + 1e-5 and astray <= ASTRAY[precision] * slope.norm():
                     break
             else:
                 self.module, self.precision = model, torch.float32

@@ -49,7 +49,7 @@ def is_plain(layer: nn.Conv2d) -> bool:
 
 class Conv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
-        if not (self.training and is_plain(self) and suits_batch_inner(self, maps)):
+        if not (self.training and isinstance(maps, Tensor) and is_plain(self) and suits_batch_inner(self, maps)):
             return super().forward(maps)
         if maps.shape[2] < self.kernel_size[0]:  # here oneDNN's bf16 weight gradient reads memory that it never wrote
             return super().forward(maps.contiguous(memory_format=torch.channels_last))
@@ -76,7 +76,7 @@ class BatchNorm2d(nn.BatchNorm2d):
     """Keeps the layout. The statistics are the same, whichever of the other axes is called the batch."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        if not (self.training and is_batch_inner(maps)):
+        if not (self.training and isinstance(maps, Tensor) and is_batch_inner(maps)):
             return super().forward(maps)
         return _BackToMaps.apply(super().forward(maps.permute(2, 1, 3, 0)))  # type: ignore[no-any-return]
 

@@ -11,7 +11,8 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from .results import Evaluation, Result
+from ..evaluation.evidence import Evaluation
+from .results import Result
 
 BLUE, RED, GREY = "#2563eb", "#dc2626", "#64748b"
 CONFUSION_CLASSES = 32
@@ -34,14 +35,15 @@ def _styled() -> Iterator[None]:
 
 
 def _over_eps(axes: Any, evaluation: Evaluation) -> None:
-    for name, colour in (("student", BLUE), ("teacher", GREY)):
-        budgets, shares = zip(*evaluation.record.over_eps[name], strict=True)
-        axes.plot(
-            [255 * eps for eps in budgets], [100 * share for share in shares], "o-", color=colour, label=name, ms=3
-        )
-    axes.axvline(255 * evaluation.metrics.eps, color=RED, lw=0.8, ls=":", label="evaluation ε")
+    unit, label = (
+        (255, "ε × 255") if evaluation.metrics.norm == "linf" else (1, f"ε in {evaluation.metrics.threat.symbol}")
+    )
+    for name, curve in evaluation.record.over_eps.items():
+        points = zip(*((unit * eps, 100 * share) for eps, share in curve), strict=True)
+        axes.plot(*points, "o-", color=BLUE if name == "student" else GREY, label=name, ms=3)
+    axes.axvline(unit * evaluation.metrics.eps, color=RED, lw=0.8, ls=":", label="evaluation ε")
     measure = "Accuracy" if evaluation.metrics.clean is not None else "Unchanged answers"
-    axes.set(title=f"{measure} over ε, under PGD-10", xlabel="ε × 255", ylabel="%", ylim=(-2, 102))
+    axes.set(title=f"{measure} over ε, under PGD-10", xlabel=label, ylabel="%", ylim=(-2, 102))
     axes.legend()
 
 
@@ -57,6 +59,18 @@ def _over_training(axes: Any, evaluation: Evaluation) -> None:
             [p.step for p in points], [100 * getattr(p, key) for p in points], "o-", color=colour, label=label, ms=3
         )
     axes.set(title="Accuracy during self-training", xlabel="step", ylabel="%")
+    axes.legend()
+
+
+def _reliability(axes: Any, evaluation: Evaluation) -> None:
+    calibration = evaluation.metrics.calibration
+    assert calibration is not None
+    said, right, sizes = zip(*calibration.bins, strict=True)
+    axes.plot([0, 1], [0, 1], color=GREY, lw=0.8, label="perfect")
+    axes.scatter(said, right, [8 + 300 * size / sum(sizes) for size in sizes], BLUE, lw=0, label="area: images")
+    if threshold := evaluation.metrics.threshold:
+        axes.axvline(threshold, color=RED, lw=0.8, ls=":", label="declined below")
+    axes.set(title=f"Calibration: expected error {calibration.error:.3f}", xlabel="confidence", ylabel="accuracy")
     axes.legend()
 
 
@@ -133,12 +147,13 @@ def time_figure(rows: Sequence[Result]) -> str:
 
 def figures_of(evaluation: Evaluation) -> dict[str, str]:
     """By file name, without the ending."""
-    histories = evaluation.record.histories
+    trained = {name for name, history in evaluation.record.histories.items() if history.losses}
     plots = {
         "accuracy-over-eps": (_over_eps, True),
         "accuracy-over-training": (_over_training, evaluation.record.curves),
-        "pretraining-losses": (_losses("teacher", "Pre-training of the teacher"), histories["teacher"].losses),
-        "self-training-losses": (_losses("student", "Self-training of the student"), histories["student"].losses),
+        "calibration": (_reliability, evaluation.metrics.calibration),
+        "pretraining-losses": (_losses("teacher", "Pre-training of the teacher"), "teacher" in trained),
+        "self-training-losses": (_losses("student", "Self-training of the student"), "student" in trained),
         "features": (_feature_map, len(evaluation.tensors["features.clean"]) > 2),
         "confusion": (_confusion, evaluation.metrics.clean is not None),
     }

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..config.names import show_eps
 from ..evaluation.alarm import FAILED
+from ..evaluation.evidence import Evaluation
 from ..files import write_text
 from .figures import figures_of, time_figure
-from .results import Evaluation, Figure, Result, by_task, main_result
+from .results import Figure, Result, by_task, main_result
 from .tables import tables_of
 
 CLASS_ROWS = 1000
@@ -39,7 +40,13 @@ def _picture(pixels: Tensor) -> str:
 
 def _gallery(evaluation: Evaluation, name: str) -> list[dict[str, Any]]:
     tensors, classes = evaluation.tensors, evaluation.record.classes
-    shown: dict[str, Any] = {"clean": _picture, "adversarial": _picture, "confidence": float}
+    shown: dict[str, Any] = {
+        "clean": _picture,
+        "adversarial": _picture,
+        "confidence": float,
+        "groups": int,
+        "sizes": int,
+    }
     shown |= dict.fromkeys(("labels", "answers"), classes.__getitem__)
     columns = {
         part: [show(value) for value in tensors[f"{name}.{part}"]]
@@ -79,28 +86,33 @@ def verdict_of(result: Result) -> tuple[str, str]:
     if not result.labelled:
         return (
             "unsure",
-            "Training finished and the checks passed. The target has no labels, so its accuracy is unknown.",
+            "The checks passed. The target has no labels, so its accuracy is unknown.",
         )
     labels = result.seeds[0].tensors["labels"]
     guessing = float(labels.bincount().max() / len(labels))
     if result.figures["worst case"].mean < guessing + USEFUL_OVER_GUESSING * (1 - guessing):
         return "bad", f"The model is not robust: always giving the commonest class would score {guessing:.0%}."
+    if (strangers := result.metrics.strangers) and strangers.clean.declined.ci95[1] < 0.5:
+        return "unsure", "The checks passed, but the model gives a label to most images of unknown classes."
     if result.warnings:
         return "unsure", "The checks passed, with a warning."
-    return "good", f"The run went well: all {len(result.metrics.checks)} checks against false robustness passed."
+    return "good", f"All {len(result.metrics.checks)} checks against false robustness passed."
 
 
-def write_report(results: Sequence[Result], path: Path, figure_folder: Path) -> None:
-    """Details show each row's first seed. The plots are also written as files."""
+def write_report(results: Sequence[Result], path: Path, figure_folder: Path | None = None) -> None:
+    """Details show each row's first seed. The plots are also written as files, if they are given a folder."""
+
+    def keep(name: str, svg: str) -> None:
+        if figure_folder:
+            write_text(figure_folder / f"{name}.svg", svg)
+
     tasks = by_task(results)
     mains, details = [main_result(rows) for rows in tasks], []
     for result in sorted(results, key=lambda result: not any(result is main for main in mains)):
         evaluation, is_main = result.seeds[0], any(result is main for main in mains)
         figures = figures_of(evaluation)
         for name, svg in figures.items():
-            write_text(
-                figure_folder / (f"{result.task}.{result.row}.{name}.svg" if len(results) > 1 else f"{name}.svg"), svg
-            )
+            keep(f"{result.task}.{result.row}.{name}" if len(results) > 1 else name, svg)
         pictured = is_main or len(results) <= PICTURED_ROWS
         details.append(
             {
@@ -109,13 +121,13 @@ def write_report(results: Sequence[Result], path: Path, figure_folder: Path) -> 
                 "classes": _classes(evaluation),
                 "notes": [note for history in evaluation.record.histories.values() for note in history.notes],
             }
-            | {name: _gallery(evaluation, name) if pictured else [] for name in ("held", "fell", "unsure")}
+            | {name: _gallery(evaluation, name) if pictured else [] for name in ("held", "fell", "unsure", "declined")}
         )
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"percent": lambda share: f"{100 * share:.1f}", "eps": show_eps}
     summaries = []
     for rows, main, table in zip(tasks, mains, tables_of(results), strict=True):
         if svg := time_figure(rows) if len(rows) >= PLOTTED_ROWS else "":
-            write_text(figure_folder / f"{main.task}.robustness-over-time.svg", svg)
+            keep(f"{main.task}.robustness-over-time", svg)
         summaries.append((main, verdict_of(main), table, svg and _drawing(svg)))
     write_text(path, templates.get_template("report.html.jinja").render(summaries=summaries, details=details))

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import mean, stdev
 
 import torch
-from torch import Tensor
 
-from ..evaluation.records import Evidence, RunMetrics
+from ..evaluation.evidence import Evaluation
+from ..evaluation.records import RunMetrics
 from ..evaluation.statistics import paired_p_value, welch_p_value, wilson
 
 SIGNIFICANCE = 0.05
@@ -29,17 +28,6 @@ class Figure:
     def __str__(self) -> str:
         spread = "" if self.spread is None else f" ± {100 * self.spread:.1f}"
         return f"{100 * self.mean:.1f}{spread} [{100 * self.ci95[0]:.1f}, {100 * self.ci95[1]:.1f}]"
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: RunMetrics
-    record: Evidence
-    tensors: dict[str, Tensor]
-
-    @classmethod
-    def open(cls, folder: Path) -> Evaluation:
-        return cls(RunMetrics.read_json(folder / "metrics.json"), *Evidence.read(folder / "evidence.safetensors"))
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ def _row_name(result: Result) -> str:
 
 def _published(result: Result) -> str:
     setup = result.metrics.setup
-    comparable = abs(result.metrics.eps - PAPERS_EPS) < 1e-4 and setup.tested_on == "target"
+    comparable = (
+        abs(result.metrics.eps - PAPERS_EPS) < 1e-4 and result.metrics.norm == "linf" and setup.tested_on == "target"
+    )
     pair = published(setup.source, setup.target, result.row) if comparable else None
     return f"{pair[0]:.2f} / {pair[1]:.2f}" if pair else ""
 
@@ -59,7 +61,8 @@ def _caption(results: Sequence[Result]) -> str:
         f"{what} in % with its 95% interval, on {counts} {of('tested_on')} test images"
         f"{f' (a seeded sample that leaves out {left_out:,})' if left_out else ''}"
         f"{f'; mean ± standard deviation of {len(results[0].seeds)} seeds' if len(results[0].seeds) > 1 else ''}. "
-        f"{threats[0].symbol} attacks at ε = {listed(show_eps(threat.eps) for threat in threats)}. "
+        f"{listed(threat.symbol for threat in threats)} attacks "
+        f"at ε = {listed(show_eps(threat.eps) for threat in threats)}. "
         f"Protocol: {of('protocol')}, {of('checkpoint')} checkpoint. Preset: {of('preset')}. "
         f"Backbone: {of('backbone')} at {of('resolution')} px, with {starts.replace('none', 'no')} starting weights. "
         f"Teacher: {of('teacher_backbone')}, pre-trained by {of('pretraining')}."
@@ -71,7 +74,8 @@ def tables_of(results: Sequence[Result]) -> list[Table]:
     for rows in by_task(results):
         reference, setup = main_result(rows), rows[0].metrics.setup
         names = sorted(
-            dict.fromkeys(name for row in rows for name in row.figures), key=lambda name: name == "worst case"
+            dict.fromkeys(name for row in rows for name in row.figures),
+            key=lambda name: (name == "certified", name == "worst case"),
         )
         columns = {"row": [_row_name(row) for row in rows]}
         if len({row.metrics.eps for row in rows}) > 1:
@@ -81,7 +85,7 @@ def tables_of(results: Sequence[Result]) -> list[Table]:
             columns[title] = [str(row.figures.get(name, "")) for row in rows]
         columns[f"worst case against {reference.row}"] = [row.against(reference) for row in rows]
         columns["published clean / pgd20"] = [_published(row) for row in rows]
-        columns["training"] = [f"{row.seconds:.0f} s" for row in rows]
+        columns["training"] = [f"{row.seconds:.0f} s" if row.seconds else "" for row in rows]
         columns["checks"] = ["FAILED" if row.failures else "passed" for row in rows]
         kept = {title: cells for title, cells in columns.items() if any(cells)}
         cells = [list(row) for row in zip(*kept.values(), strict=True)]

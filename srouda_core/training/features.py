@@ -1,16 +1,19 @@
-"""A frozen encoder's features, computed once for each shard and kept."""
+"""A frozen encoder's features, computed once for each image and kept."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import batched
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..config.schema import Settings
 from ..data.augment import augment, for_target, mask_patches
+from ..data.domains import content_hashes
 from ..data.prepared import TrainingData
-from ..data.shards import ImageSet, to_device
+from ..data.shards import ImageSet
 from ..files import fingerprint
 from ..hardware import chunk_size, pick_precision, seeded
 from ..methods.views import FeatureViews, PixelViews, Views
@@ -19,12 +22,21 @@ from ..models.frozen import Frozen
 from ..progress import Progress
 from . import group
 from .records import Features
-from .sampler import derived_seed
+
+IMAGES_A_FILE = 256
+MASKED_IMAGES = 256  # each costs another pass of the encoder; a head on frozen features gains little from more
+
+
+def _kept(folders: Sequence[Path], wanted: set[int]) -> dict[int, Tensor]:
+    files = (Features.read(file)[1] for folder in folders for file in sorted(folder.glob("[!.]*.safetensors")))
+    rows = (zip(tensors["hashes"].tolist(), tensors["features"], strict=True) for tensors in files)
+    return {digest: row for part in rows for digest, row in part if digest in wanted}
 
 
 def teacher_views(
-    teacher: Classifier, settings: Settings, data: TrainingData, cache: Path, progress: Progress
+    teacher: Classifier, settings: Settings, data: TrainingData, caches: Sequence[Path], progress: Progress
 ) -> Views:
+    """Features are written to the first of the caches, and looked for in all."""
     pretrain, network = settings.pretrain, teacher.network
     if not pretrain.frozen:
         return PixelViews(teacher, pretrain)
@@ -38,39 +50,49 @@ def teacher_views(
     with seeded(0, device):
         noise = teacher.pool(torch.rand(2, *data.input_shape, device=device))
     probe = network.normalise(noise)
-    encoder = Frozen(network.backbone, precision, probe)
+    encoder, size = (
+        Frozen(network.backbone, precision, probe),
+        min(chunk_size(probe), 128 if device.type == "cuda" else 8),
+    )
 
-    def features(name: str, images: ImageSet, view: Callable[[Tensor], Tensor]) -> Tensor:
+    def features(name: str, images: ImageSet, view: Callable[[Tensor], Tensor], most: int | None = None) -> Tensor:
         with seeded(0, device):  # what the view does to fixed images stands for its settings and its code
             effect = (16 * network.normalise(view(noise.clone()))).round().sum((1, 2)).tolist()
-        files = [cache / "features" / f"{fingerprint(key, digest, effect)}.safetensors" for digest in images.digests]
-        missing = [pair for pair in zip(files, images.shards, strict=True) if not pair[0].exists()]
+        home = Path("features", fingerprint(key, effect))
+        hashes = np.concatenate([content_hashes(shard.numpy()) for shard in images.shards])[:most].tolist()
+        known = _kept([folder / home for folder in caches], set(hashes))
+        missing = list({digest: index for index, digest in enumerate(hashes) if digest not in known}.values())
         group.wait_for_all()
         mine = missing[group.rank() :: group.size()]
-        with progress.task(f"{name} features", sum(len(shard) for _, shard in mine)) as advance:
-            for file, shard in mine:
+        with progress.task(f"{name} features", len(mine)) as advance, torch.no_grad(), evaluating(network):
+            for indices in batched(mine, IMAGES_A_FILE, strict=False):
                 parts = []
-                with (
-                    seeded(derived_seed(images.digests[files.index(file)]), device),
-                    torch.no_grad(),
-                    evaluating(network),
-                ):
-                    for chunk in shard.split(chunk_size(probe)):
-                        pixels = view(teacher.pool(to_device(chunk, device) / 255))
-                        parts.append(encoder(network.normalise(pixels)).bfloat16())
-                        advance(len(chunk))
-                Features().write(file, {"features": torch.cat(parts)})
+                for chunk in torch.tensor(indices).split(size):
+                    pixels = list(teacher.pool(images.batch(chunk, device).images).split(1))
+                    for place, index in enumerate(chunk.tolist()):
+                        with seeded(hashes[index] % 2**63, device):
+                            pixels[place] = view(pixels[place])
+                    # Always a whole chunk, so that an image's features do not depend on which others were kept.
+                    whole = torch.cat(pixels + pixels[:1] * (size - len(pixels)))
+                    parts.append(encoder(network.normalise(whole))[: len(chunk)].bfloat16())
+                    advance(len(chunk))
+                own = [hashes[index] for index in indices]
+                tensors = {"hashes": torch.tensor(own), "features": torch.cat(parts)}
+                Features().write(caches[0] / home / f"{fingerprint(own)}.safetensors", tensors)
         group.wait_for_all()
-        return torch.cat([Features.read(file)[1]["features"] for file in files]).to(device)
+        if borrowed := {
+            digest: known[digest] for digest in known.keys() - _kept([caches[0] / home], set(known)).keys()
+        }:
+            tensors = {"hashes": torch.tensor([*borrowed]), "features": torch.stack([*borrowed.values()])}
+            Features().write(caches[0] / home / f"{fingerprint(sorted(borrowed))}.safetensors", tensors)
+        known = _kept([caches[0] / home], set(hashes))
+        return torch.stack([known[digest] for digest in hashes]).to(device)
 
     changes = for_target(pretrain.augment, pretrain.target_augment, data.input_shape[0])
 
     def masked(pixels: Tensor) -> Tensor:
         return mask_patches(augment(pixels, changes), pretrain.rma, pretrain.rma_patch)
 
-    return FeatureViews(
-        teacher,
-        features("source", data.source, lambda pixels: pixels),
-        features("target", data.target, lambda pixels: pixels),
-        features("masked", data.target, masked),
-    )
+    source, target = (features(name, getattr(data, name), lambda pixels: pixels) for name in ("source", "target"))
+    first = features("masked", data.target, masked, MASKED_IMAGES)
+    return FeatureViews(teacher, source, target, torch.cat([first, target[len(first) :]]))

@@ -27,3 +27,4 @@ class Snapshot(Record):
 
 class Features(Record):
     KIND = "features"
+    format: int = 2  # with the hash of each image

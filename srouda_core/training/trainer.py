@@ -1,5 +1,7 @@
 """Builds the teacher and the student for their settings, and trains each into a folder."""
 
+import logging
+import math
 import shutil
 from collections.abc import Callable
 from copy import deepcopy
@@ -10,27 +12,32 @@ from typing import Any
 
 from torch import Tensor
 
+from ..attacks.threat import Threat
 from ..config.choices import Choices
+from ..config.names import OWN_BACKBONES
 from ..config.schema import Settings
 from ..data.prepared import TrainingData
 from ..files import fingerprint, locked, remove, replacing
 from ..hardware import describe, pick_device, seeded
 from ..methods.base import Method, Setup, method_class
+from ..methods.strangers import DETECTOR_STEPS, OutlierExposure, far_from_every_class
 from ..methods.table import STUDENTS, TEACHERS
-from ..methods.views import PixelViews
+from ..methods.views import FeatureViews, PixelViews, Views
 from ..models.backbones import usable_resolution
 from ..models.checkpoint import read_checkpoint, save_model
-from ..models.classifier import Classifier
+from ..models.classifier import Architecture, Classifier
 from ..progress import Progress
 from ..records import prefixed
 from . import group
-from .building import new_model
+from .building import FROM_SCRATCH, new_model
+from .calibration import calibrate
 from .features import teacher_views
 from .loop import Loop
 from .records import History, Snapshot
 from .sampler import derived_seed
 from .signs import teachers_agreement
 
+FEWEST_STRANGERS = 0.005
 POOLED_ONCE = 64  # the largest resolution at which a pooled copy of the images is kept
 WIDEST_DEAD_ZONE = 0.25  # at each end, so that half of the range is always left
 
@@ -44,6 +51,7 @@ class Trainer:
     cache: Path  # for resume state and features
     progress: Progress
     choices: Choices | None = None
+    other_caches: tuple[Path, ...] = ()  # that may hold features
 
     def pretrain(self, folder: Path, second_opinion: Tensor | None = None) -> None:
         """`second_opinion` holds the classes that a probe gave the first target images."""
@@ -51,7 +59,7 @@ class Trainer:
         def train(work: Path) -> tuple[Classifier, History]:
             settings = self.settings.pretrain
             teacher = new_model(self.settings, self.data, for_teacher=True)
-            views = teacher_views(teacher, self.settings, self.data, self.cache, self.progress)
+            views = teacher_views(teacher, self.settings, self.data, [self.cache, *self.other_caches], self.progress)
             method = method_class(TEACHERS[settings.method])(
                 Setup(self.settings, self._data_for(teacher), teacher, views)
             )
@@ -68,7 +76,12 @@ class Trainer:
             entry, steps = STUDENTS[self.settings.self_train.method], self.settings.self_train.steps
             if entry is None:
                 return teacher, History()
-            method = self._student_method(method_class(entry), teacher, work)
+            kind, views = (
+                method_class(entry),
+                teacher_views(teacher, self.settings, self.data, [self.cache, *self.other_caches], self.progress),
+            )
+            strangeness, notes = self._strangers(views) if kind.learns_strangers else (None, [])
+            method = self._student_method(kind, views, strangeness, work)
             count = self.settings.self_train.snapshots
             due = {round(steps * number / count) for number in range(1, count + 1)}
 
@@ -78,7 +91,11 @@ class Trainer:
                     tensors |= prefixed("teacher.", method.views.net.state_dict())
                     Snapshot(step=done).write(work / "snapshots" / f"{done:09d}.safetensors", tensors)
 
-            return method.student, self._loop("self-train", method, steps, work).run(snapshot)
+            history = self._loop("self-train", method, steps, work).run(snapshot)
+            history.notes[:0] = notes
+            if self.settings.self_train.calibrate:
+                calibrate(method, self.data.target, strangeness)
+            return method.student, history
 
         self._train_into(folder / "model.safetensors", train)
 
@@ -90,16 +107,45 @@ class Trainer:
         source, target = (images.pooled(models[0].pool) for images in (self.data.source, self.data.target))
         return replace(self.data, source=source, target=target)
 
-    def _student_method(self, kind: Any, teacher: Classifier, work: Path) -> Any:
-        settings, wanted = self.settings, self.settings.model
+    def _strangers(self, views: Views) -> tuple[Tensor | None, list[str]]:
+        """None where there are none, and what to tell the user."""
+        settings, data = self.settings, self.data
+        if not settings.self_train.strangers or data.source.labels is None:
+            return None, []
+        if isinstance(views, FeatureViews) and views.classifier.architecture.backbone not in OWN_BACKBONES:
+            found = far_from_every_class(
+                views.source_features, data.source.labels, views.target_features, len(data.classes)
+            )
+        elif (
+            isinstance(views, PixelViews)
+            and max(settings.pretrain.steps, settings.self_train.steps) >= DETECTOR_STEPS / 2
+        ):
+            side = min(views.classifier.architecture.resolution, POOLED_ONCE)
+            detector = Classifier(Architecture("convnet", side, 0, (*data.classes, ""), data.input_shape))
+            quick = settings.model_copy(update={"pretrain": settings.pretrain.model_copy(update=FROM_SCRATCH)})
+            method = OutlierExposure(Setup(quick, self._data_for(detector, views.classifier), detector, views))
+            Loop("strangers", method, DETECTOR_STEPS, settings.seed, settings.precision, reporter=self.progress).run()
+            found = method.strangeness()
+        else:
+            return None, []
+        if (share := float(found.mean())) < FEWEST_STRANGERS:
+            return None, []
+        note = f"Strangers: {share:.0%} of the target looks like no source class. The student learns to decline it."
+        self.progress.note(note, logging.INFO)
+        return found, [note]
+
+    def _student_method(self, kind: Any, views: Views, strangeness: Tensor | None, work: Path) -> Any:
+        settings, wanted, teacher = self.settings, self.settings.model, views.classifier
         side = usable_resolution(wanted.backbone, wanted.resolution, self.data.input_shape[1])
         built = teacher.architecture
         agree = (built.backbone, built.resolution, built.mirror) == (wanted.backbone, side, wanted.mirror)
-        student = deepcopy(teacher) if agree and kind.starts_from_teacher else new_model(settings, self.data, False)
-        student.set_dead_zone(min((settings.self_train.dead_zone or 0) * settings.eps, WIDEST_DEAD_ZONE))
-        views = teacher_views(teacher, settings, self.data, self.cache, self.progress)
+        agree &= settings.self_train.backbone is None
+        agree &= kind.starts_from_teacher and self.data.start is None
+        student = deepcopy(teacher) if agree else new_model(settings, self.data, False)
+        a_pixel = settings.eps / Threat(settings.eps, settings.norm).diameter(math.prod(self.data.input_shape))
+        student.set_dead_zone(min((settings.self_train.dead_zone or 0) * a_pixel, WIDEST_DEAD_ZONE))
         robust = self._robust_model(work) if kind.needs_robust_model else None
-        return kind(Setup(settings, self._data_for(student, teacher), student, views, robust))
+        return kind(Setup(settings, self._data_for(student, teacher), student, views, robust, strangeness))
 
     def _robust_model(self, work: Path) -> Classifier:
         """From the file that the user names, or else from adversarial training on the source."""
@@ -136,6 +182,7 @@ class Trainer:
                         intake=self.data.intake,
                         settings=self.record,
                         eps=self.record.get("eps"),
+                        norm=self.settings.norm,
                     )
                     history.write_json(draft / "history.json")
                     if (work / "snapshots").exists():

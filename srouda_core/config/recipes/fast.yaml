@@ -1,4 +1,4 @@
-# The best recipe that we know. `all` applies first, then the kind of data. params.yaml explains each key.
+# The best recipe that we know. `all` applies first, then the kind of data, then the student's method. params.yaml explains each key.
 # The amounts under `augment`, and `eps_margin`, are the most: measurements on the data lower them.
 all:
   eps: 8/255
@@ -7,7 +7,7 @@ all:
      consistency: 1, confidence: 0.9, target_augment: 0.7, usual_images: [300, 100000], gpu_effort: 1}
   self_train:
     {optimiser: muon, weight_decay: 0.05, schedule: one-cycle, gpu_effort: 4, rehearse: 0.125,
-     attack_steps: 1, random_start: true, eps_warmup: 0.2, soft_labels: true,
+     attack_steps: 1, random_start: true, eps_warmup: 0.2, soft_labels: true, strangers: true, calibrate: true,
      meta: exact, meta_every: 20, meta_weight: 0.1, anchor: true, teacher_lr: 1e-4}
 
 digits:  # drawn or simple images: a small network learns from scratch, and its copy is the student
@@ -42,3 +42,8 @@ thumbnails:  # the same for photos of up to 64 px, which both networks enlarge
   pretrain: {<<: *frozen_teacher, resolution: 140, rma_patch: 6}
   self_train: {<<: *pretrained_student}
   evaluate: {sample: 32}
+
+certified:  # a network that suits interval bounds learns from scratch, whatever the teacher
+  self_train:
+    {backbone: boxnet, steps: 4000, batch: 64, optimiser: muon, lr: 3e-3, backbone_lr: 1, usual_images: [1000, 100000],
+     eps_margin: 0.02, eps_warmup: 0.4, dead_zone: 1, distil: 0, borrow: 0}

@@ -11,7 +11,7 @@ all:
   self_train:
     {steps: 20000, batch: 128, optimiser: adam, lr: 0.0015, backbone_lr: 1, weight_decay: 0, schedule: constant,
      rehearse: 0, attack_steps: 10, random_start: false, eps_margin: 0, eps_warmup: 0, soft_labels: false, distil: 0,
-     meta: scalar, meta_every: 1, meta_weight: 1, anchor: false, teacher_lr: 0.001,
+     strangers: false, calibrate: false, meta: scalar, meta_every: 1, meta_weight: 1, anchor: false, teacher_lr: 0.001,
      usual_images: [1, 5000000], gpu_effort: 1,
      augment: {rotate: 10, zoom: 0, stretch: 0, shear: 0, shift: 0, warp: 0, stroke: 0, colour: 0, flip: true}}
 digits:
@@ -32,3 +32,6 @@ photos:
   pretrain: {bottleneck: 1024, backbone_lr: 0.1}
   self_train: {}
   evaluate: {sample: 32}
+
+certified:
+  self_train: {backbone: boxnet}

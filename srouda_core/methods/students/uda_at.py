@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...attacks.ascent import log_odds_against
 from ...data.appearance import APPEARANCES, with_tones_of
-from ..base import Batches, Losses, Setup, Step, Stream, class_weighted
+from ...data.shards import Batch
+from ..base import Batches, Losses, Setup, Step, class_weighted
 from ..losses import one_hot
+from ..neighbours import labels_of
 from ..student import Student
 from ..views import FeatureViews
 
@@ -16,14 +19,24 @@ CENSUS = 4096  # target images by which the classes' shares are judged; their or
 SELDOM = 0.5  # of an even share
 MOST_BORROWED = 0.5
 LOWEST_OFFSET = -4
+UNSURE = 0.9
+
+
+def _towards_error(logits: Tensor, labels: Tensor) -> Tensor:
+    """An image with a label is pushed away from it, and a stranger towards any."""
+    certainty, classes = labels.max(1)
+    is_stranger = certainty < 1 - UNSURE * (1 - 1 / labels.shape[1]) * 0.75
+    return torch.where(is_stranger, logits.log_softmax(1).amax(1), log_odds_against(logits, classes))
 
 
 class UDAAT(Student, replayable=True):
     reads: ClassVar[tuple[str, ...]] = ("target",)
+    learns_strangers = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.offsets: Tensor | None = None
+        self.strangeness = setup.strangeness
         if self.settings.borrow or self.settings.rehearse:
             self._borrow(setup)
         looks = setup.settings.pretrain.augment.model_dump(include={*APPEARANCES})
@@ -33,12 +46,22 @@ class UDAAT(Student, replayable=True):
             self.centre = self.views.target_features.mean(0).float()
             self.projection = nn.Linear(self.width, len(self.centre))
 
+    def pseudo_labels(self, target: Batch) -> Tensor:
+        """Nearly even for a stranger. What is left keeps the nearest class first, in case it is no stranger."""
+        labels = super().pseudo_labels(target)
+        if self.strangeness is None:
+            return labels
+        return labels + UNSURE * labels_of(self.strangeness[:, None], target.indices) * (1 / self.classes - labels)
+
     def _borrow(self, setup: Setup) -> None:
         """Source images fill part of each batch: more for a small target, which is soon learnt by heart, and for
         classes that the target seldom shows, which would be forgotten."""
         settings, target = self.settings, setup.data.target
         device, chunks = self.student.network.mean.device, torch.arange(min(len(target), CENSUS)).split(settings.batch)
-        shown = torch.cat([self.pseudo_labels(target.batch(chunk, device)) for chunk in chunks]).mean(0).cpu()
+        shown = torch.cat([Student.pseudo_labels(self, target.batch(chunk, device)) for chunk in chunks])
+        if self.strangeness is not None:
+            shown = shown * (1 - self.strangeness[: len(shown), None])
+        shown = F.normalize(shown.sum(0), p=1, dim=0).cpu()
         lacking = (1 / self.classes - shown / SELDOM).clamp(min=0) * bool(settings.rehearse)
         if lacking.any():
             # Logit adjustment (Menon et al. 2021), or the student would learn that the target's look rules them out.
@@ -46,11 +69,11 @@ class UDAAT(Student, replayable=True):
         few = (settings.borrow or 0) * (1 - len(target) / min(settings.usual_images))
         evenly = max(settings.rehearse, few - float(lacking.sum()))
         if count := int(settings.batch * min(evenly + float(lacking.sum()), MOST_BORROWED)):
-            self.streams["target"] = Stream(target, settings.batch - count)
+            self.streams["target"] = self.streams["target"]._replace(batch=settings.batch - count)
             self.streams["borrowed"] = class_weighted(setup.data.source, count, lacking + evenly / self.classes)
 
-    def adversarial_losses(self, batches: Batches, step: Step) -> tuple[Tensor, Losses]:
-        """The attacked target images; Eq. 10 and 11, and the pull towards a frozen teacher's features."""
+    def examples(self, batches: Batches) -> tuple[Tensor, Tensor]:
+        """Augmented target images and then the borrowed ones, with their class probabilities."""
         target, borrowed = batches["target"], batches.get("borrowed")
         images, labels = self.view(target), self.pseudo_labels(target)
         if borrowed is not None:
@@ -61,7 +84,16 @@ class UDAAT(Student, replayable=True):
             labels = torch.cat(
                 [labels, one_hot(borrowed.true_labels, labels.new_empty(len(borrowed.indices), self.classes))]
             )
-        adversarial = self.adversary(images, labels.argmax(1), step)
+        return images, labels
+
+    def adversarial_losses(self, batches: Batches, step: Step) -> tuple[Tensor, Losses]:
+        """The attacked target images; Eq. 10 and 11, and the pull towards a frozen teacher's features."""
+        target, borrowed = batches["target"], batches.get("borrowed")
+        images, labels = self.examples(batches)
+        if self.strangeness is None:
+            adversarial = self.adversary(images, labels.argmax(1), step)
+        else:
+            adversarial = self.adversary(images, labels, step, _towards_error)
         (outputs,) = self.outputs(adversarial)
         logits = outputs.logits
         if self.offsets is not None:

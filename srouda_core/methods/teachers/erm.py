@@ -11,7 +11,11 @@ class ERM(Method, replayable=True):
         self.settings, self.views, self.net = setup.settings.pretrain, setup.teacher, setup.teacher.net
         source, batch, evened = setup.data.source, self.settings.batch, self.settings.balance
         shares = setup.data.class_sizes ** (1 - evened)
-        self.streams = {"source": class_weighted(source, batch, shares) if evened else Stream(source, batch)}
+        self.streams = {
+            "source": class_weighted(source, batch, shares)
+            if evened or source.domains is not None
+            else Stream(source, batch)
+        }
 
     def trainables(self) -> dict[str, Trainable]:
         return {"teacher": Trainable(self.settings, [self])}
