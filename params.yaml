@@ -193,13 +193,23 @@ tables:
     tasks: &office [{name: amazon-webcam, source: amazon, target: webcam}, {name: dslr-webcam, source: dslr, target: webcam},
                     {name: amazon-dslr, source: amazon, target: dslr}, {name: dslr-amazon, source: dslr, target: amazon},
                     {name: webcam-dslr, source: webcam, target: dslr}, {name: webcam-amazon, source: webcam, target: amazon}]
-    seeds: [0]
-    teachers: [mdd]
-    rows: *srouda
+    <<: &one {seeds: [0], teachers: [mdd], rows: *srouda}
+  pacs:  # with -S eps=2/255
+    tasks: [{name: photo-cartoon, source: pacs-photo, target: pacs-cartoon}, {name: photo-sketch, source: pacs-photo, target: pacs-sketch},
+            {name: sketch-photo, source: pacs-sketch, target: pacs-photo}]
+    <<: *one
+  home:  # Office-Home, and VisDA below; published figures are of -S data.protocol=transductive
+    tasks: [{name: ar-cl, source: home-art, target: home-clipart}, {name: ar-pr, source: home-art, target: home-product},
+            {name: ar-rw, source: home-art, target: home-real}, {name: cl-ar, source: home-clipart, target: home-art},
+            {name: cl-pr, source: home-clipart, target: home-product}, {name: cl-rw, source: home-clipart, target: home-real},
+            {name: pr-ar, source: home-product, target: home-art}, {name: pr-cl, source: home-product, target: home-clipart},
+            {name: pr-rw, source: home-product, target: home-real}, {name: rw-ar, source: home-real, target: home-art},
+            {name: rw-cl, source: home-real, target: home-clipart}, {name: rw-pr, source: home-real, target: home-product}]
+    <<: *one
+  visda: {tasks: [{name: visda, source: visda-synthetic, target: visda-real}], <<: *one}
   table1:  # the paper's Table 1
     tasks: *office
-    seeds: [0]
-    teachers: [mdd]
+    <<: *one
     rows: [{name: undefended, teacher: mdd, student: undefended}, {name: source-at, teacher: mdd, student: source-at},
            {name: at-uda, teacher: mdd, student: at-uda}, {name: uda-at, teacher: mdd, student: uda-at},
            {name: rfa, teacher: mdd, student: rfa}, {name: srouda, teacher: mdd, student: srouda}]
@@ -207,20 +217,17 @@ tables:
     tasks: [{name: mnist-usps, source: mnist, target: usps}, {name: usps-mnist, source: usps, target: mnist},
             {name: svhn-mnist, source: svhn, target: mnist}, {name: cifar10-stl10, source: cifar10, target: stl10},
             {name: stl10-cifar10, source: stl10, target: cifar10}]
-    seeds: [0]
-    teachers: [mdd]
+    <<: *one
     rows: &baselines [{name: undefended, teacher: mdd, student: undefended}, {name: source-at, teacher: mdd, student: source-at},
                       {name: at-uda, teacher: mdd, student: at-uda}, {name: uda-at, teacher: mdd, student: uda-at},
                       {name: srouda, teacher: mdd, student: srouda}]
   table2-usps:  # its first two tasks
     tasks: &usps [{name: mnist-usps, source: mnist, target: usps}, {name: usps-mnist, source: usps, target: mnist}]
-    seeds: [0]
-    teachers: [mdd]
+    <<: *one
     rows: *baselines
   table3:  # Table 3, with -S 'evaluate.attacks=[fgsm,pgd10,pgd20,cw]'
     tasks: [{name: stl10-cifar10, source: stl10, target: cifar10}]
-    seeds: [0]
-    teachers: [mdd]
+    <<: *one
     rows: *baselines
   table4:  # Table 4
     tasks: [{name: webcam-amazon, source: webcam, target: amazon}, {name: dslr-amazon, source: dslr, target: amazon}]
@@ -277,18 +284,15 @@ tables:
            {name: triple, teacher: triple, student: triple}]
   rivals:  # at equal time for the second stage
     tasks: *usps
-    seeds: [0]
-    teachers: [mdd]
+    <<: *one
     rows: &rivals [{name: dial, teacher: mdd, student: dial-timed}, {name: artuda, teacher: mdd, student: artuda-timed},
                    {name: dart, teacher: mdd, student: dart-timed}, {name: tarot, teacher: mdd, student: tarot-timed},
                    {name: srouda, teacher: mdd, student: srouda}]
   rivals-photos:
     tasks: [{name: amazon-webcam, source: amazon, target: webcam}]
-    seeds: [0]
-    teachers: [mdd]
+    <<: *one
     rows: *rivals
   wide-eps:  # the field's usual budget for digits
     tasks: *usps
-    seeds: [0]
-    teachers: [mdd]
+    <<: *one
     rows: [{name: wide-eps, teacher: mdd, student: wide-eps}]

@@ -130,9 +130,9 @@ def show_metrics(title: str, metrics: Metrics) -> None:
 
 
 def show_results(results: Sequence[Result]) -> None:
-    from srouda_core.reporting.tables import tables_of
+    from srouda_core.reporting.tables import overview, tables_of
 
-    for table in tables_of(results):
+    for table in [*tables_of(results), *overview(results)]:
         if len(table.rows) == 1:  # upright, it fits any terminal
             show_table(table.title, ["", table.rows[0][0]], list(zip(table.header[1:], table.rows[0][1:], strict=True)))
         else:

@@ -260,3 +260,22 @@ def test_a_download_with_another_checksum_is_not_kept(office_server, data_root, 
     with pytest.raises(UserError, match=r"checksum.*office31/dslr/images"):
         named.office_folder("dslr")
     assert not list(data_root.glob("*office31*"))
+
+
+@pytest.mark.parametrize(
+    ("names", "places"),
+    [
+        (("pacs-art", "pacs-sketch"), ("PACS/kfold/art_painting", "pacs/sketch")),
+        (("home-clipart", "home-real"), ("office-home/Clipart", "OfficeHomeDataset_10072016/Real World")),
+        (("visda-synthetic", "visda-real"), ("visda-2017/train", "visda-2017/validation")),
+    ],
+)
+def test_benchmarks_of_class_folders_go_by_name(monkeypatch, names, places):
+    monkeypatch.setenv("SROUDA_DATA", "sets")
+    with pytest.raises(UserError, match="not downloaded for you"):
+        prepared(*names, "out")
+    for place, start in zip(places, (0, 300), strict=True):
+        write_digit_folder(Path("sets", place), start)
+        Path("sets", place, "image_list.txt").touch()
+    by_name, by_path = prepared(*names, "out")[0], prepared(*(f"sets/{place}" for place in places), "other")[0]
+    assert all(by_name[split].fingerprint() == by_path[split].fingerprint() for split in by_name)

@@ -14,6 +14,7 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.func import functional_call
 from torch.nn import functional as F
 
+from srouda_core.attacks.ascent import input_gradient
 from srouda_core.data.augment import augment, mask_patches, weakened
 from srouda_core.methods import losses, meta
 from srouda_core.methods.base import Setup, method_class
@@ -85,7 +86,10 @@ def kernel_by_hand(rows, widths):
 def test_mean_discrepancies(name):
     source, target = outputs(3), outputs(4)
     on_features = kernel_by_hand([*source.features.detach(), *target.features.detach()], [1 / 8, 1 / 4, 1 / 2, 1, 2])
-    on_predictions = kernel_by_hand([*source.logits.softmax(1), *target.logits.softmax(1)], [1])
+    rows = [*source.logits.softmax(1), *target.logits.softmax(1)]
+
+    def on_predictions(i, j):
+        return math.exp(-(rows[i] - rows[j]).square().sum() / (2 * 0.92**2))
 
     def mean(pairs):
         values = [on_features(*pair) * (on_predictions(*pair) if name == "jan" else 1) for pair in pairs]
@@ -94,7 +98,7 @@ def test_mean_discrepancies(name):
     expected = (
         mean(permutations(range(3), 2)) + mean(permutations(range(3, 7), 2)) - 2 * mean(product(range(3), range(3, 7)))
     )
-    (loss,) = method_of(TEACHERS[name]).discrepancy(source, target, 100 * END).values()
+    (loss,) = method_of(TEACHERS[name]).discrepancy(source, target, 100 * END * (name == "dan")).values()
     assert loss.item() == approx(expected, abs=1e-5)
 
 
@@ -148,8 +152,22 @@ def test_dial_terms():
         "adversarial": approx(0.1 * robust)
     }
     published = DialTerms(128, 6, 0.1)
-    expected = 0.1 * published.critic(natural.features, attacked.features, 1)
-    assert published(natural, attacked, labels, END)["domain"].item() == approx(expected.item())
+    is_natural = published.critic.discriminator(torch.cat([natural.features, attacked.features])).sigmoid()
+    expected = -0.1 * (is_natural[:4].log().mean() + (1 - is_natural[4:]).log().mean())
+    assert published(natural, attacked, labels, END)["domain"].item() == approx(expected.item(), rel=1e-5)
+
+
+def test_darts_attack_raises_the_error_and_lowers_the_discriminators_loss():
+    method, images, source = method_of(STUDENTS["dart"]).eval(), torch.rand(6, 1, 32, 32), torch.rand(6, 1, 32, 32)
+    method.attack.frozen.refresh()
+    labels = method.student(images).argmax(1)
+    ours, _ = input_gradient(method.attack.frozen, method.attack_loss, images, labels)
+    features, logits = method.student.outputs(torch.cat([source, images.requires_grad_()]))
+    domain = F.binary_cross_entropy_with_logits(
+        method.critic.discriminator(features)[:, 0], (torch.arange(12) < 6).float()
+    )
+    (expected,) = torch.autograd.grad(F.cross_entropy(logits[6:], labels) - domain, images)
+    assert (ours / 6 - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("name", ["source-at", "at-uda", "uda-at", "artuda", "dart", "tarot", "dial"])
@@ -174,7 +192,7 @@ def test_students_put_their_terms_on_the_right_images(name):
         "uda-at": {"adversarial": self_training},
         "artuda": {"source": clean, "adversarial": drift},
         "dart": {"source": clean, "adversarial": self_training},
-        "tarot": {"source": 0.1 * clean, "adversarial": self_training},
+        "tarot": {"source": 0.5 * clean, "adversarial": self_training},
         "dial": {"natural": clean, "adversarial": 6 * attacked},
     }[name]
     for term, value in expected.items():

@@ -1,4 +1,7 @@
-"""What release 0.3.0 (b8c461f) stored, from drawn shapes: two folders, their run, and `predict`'s labels."""
+"""What release 0.3.0 (b8c461f) stored, from drawn shapes: two folders, their run, and `predict`'s labels.
+
+The second archive has what 0.4.0 (e3e7c22) stored from the same folders.
+"""
 
 import csv
 import shutil
@@ -16,6 +19,9 @@ from srouda_core.data.prepared import TrainingData
 from srouda_core.data.shards import ImageSet
 from srouda_core.evaluation.records import RunMetrics
 from srouda_core.models.checkpoint import read_checkpoint
+from srouda_core.evaluation.evidence import Evaluation
+from srouda_core.reporting.page import write_report
+from srouda_core.reporting.results import Result
 from srouda_core.training.records import History, Snapshot
 
 
@@ -95,3 +101,17 @@ def test_a_run_starts_from_its_model_and_tests_on_nothing_that_it_trained_on():
 def test_predict_replaces_its_labels():
     cli("predict", "run/model.safetensors", "target", "--out", "labels.csv")
     assert Path("labels.csv").read_text().startswith("path,label,confidence,nearest")
+
+
+def test_the_files_of_format_2_open_whole_and_give_the_same_answers():
+    with tarfile.open(ROOT / "tests/fixtures/release-0.4.0.tar.xz") as archive:
+        archive.extractall()
+    evaluation = Evaluation.open(Path("release"))
+    assert holds(evaluation.metrics.model_dump(mode="json"), metrics_of(Path("release")))
+    write_report([Result("task", "row", [evaluation])], Path("report.html"))
+    with Path("release/labels.csv").open() as file:
+        stored = [row["label"] for row in csv.DictReader(file)]
+    assert [row.label for row in predict("release/model.safetensors", "target")] == stored and len({*stored}) > 1
+    cli("evaluate", "--model", "release/model.safetensors", "--out", "metrics.json")
+    assert all(metrics_of(Path())[key] == metrics_of(Path("release"))[key] for key in ("n", "clean"))
+    assert len(TrainingData.open(Path("release/data")).source)

@@ -2,14 +2,15 @@ import copy
 import csv
 import io
 import re
-from dataclasses import replace
+from copy import replace
 
 import pytest
 
+from srouda_core.evaluation.evidence import Evaluation
 from srouda_core.reporting.page import verdict_of, write_report
 from srouda_core.reporting.published import published
-from srouda_core.reporting.results import Evaluation, Figure, Result
-from srouda_core.reporting.tables import Table, as_csv, as_latex, as_markdown, tables_of
+from srouda_core.reporting.results import Figure, Result
+from srouda_core.reporting.tables import Table, as_csv, as_latex, as_markdown, overview, tables_of
 
 
 @pytest.fixture
@@ -88,3 +89,11 @@ def test_names_stay_text_in_markdown_and_latex():
     table = Table("a_b", "100%", ["x|y"], [["\\input{z} & <i>"]])
     assert r"\textbackslash{}input\{z\} \& $<$i$>$" in as_latex(table) and r"a\_b. 100\%" in as_latex(table)
     assert r"| x\|y |" in as_markdown(table) and r"\<i\>" in as_markdown(table)
+
+
+def test_one_table_sets_methods_against_tasks(evaluation):
+    seeds = {"a": [evaluation, with_fallen(evaluation, 36)], "b": [with_fallen(evaluation, 359)] * 2}
+    (table,) = overview([Result(task, row, seeds[row]) for task in ("t", "u") for row in seeds])
+    clean, worst = 100 * evaluation.metrics.clean, 100 * evaluation.metrics.worst_case.accuracy - 1800 / 359
+    assert table.header == ["row", "t", "u"] and table.rows[1] == ["b", *[f"{clean:.1f} ± 0.0 / 0.0 ± 0.0"] * 2]
+    assert table.rows[0][1] == f"{clean:.1f} ± 0.0 / {worst:.1f} ± 7.1"

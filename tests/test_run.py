@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from support import QUICK, ROOT, cli, metrics_of, photo, shell, write_digit_folder
 
-from srouda_core import load_model
+from srouda_core import load_model, predict
 from srouda_core.errors import UserError
 from srouda_core.models.checkpoint import ModelRecord, save_model
 from srouda_core.models.classifier import Architecture, Classifier
@@ -165,10 +165,11 @@ def test_the_guides_onnx_lines_give_predicts_labels():
             model(torch.nn.functional.interpolate(torch.rand(16, 3, 4, 5), 64, mode="bicubic"))
         model.network.head.linear.bias.zero_()
         model.network.head.linear.weight.sub_(model.network.head.linear.weight.mean(1, keepdim=True))
-    save_model(Path("model.safetensors"), model)
     Path("new-photos").mkdir()
     for index in range(24):
         photo(index, (900 - 20 * index, 300 + 20 * index)).save(f"new-photos/{index:02d}.jpg")
+    model.threshold = sum(sorted(row.confidence for row in predict(model, "new-photos"))[5:7]) / 2
+    save_model(Path("model.safetensors"), model)
     cli("predict", "model.safetensors", "new-photos", "--out", "labels.csv")
     cli("export", "model.safetensors", "--out", "model.onnx")
 
@@ -176,7 +177,8 @@ def test_the_guides_onnx_lines_give_predicts_labels():
     expected = [f"{row['path']} {row['label']}" for row in rows_of("labels.csv")]
     assert "srouda" not in lines and str(ROOT).encode() not in Path("model.onnx").read_bytes()
     assert [line for line in shell(sys.executable, "-c", lines).splitlines() if line.startswith("new-")] == expected
-    assert len({row["label"] for row in rows_of("labels.csv")}) > 1
+    assert len({row["label"] for row in rows_of("labels.csv")} - {""}) > 1
+    assert sum(not row["label"] for row in rows_of("labels.csv")) == 6
 
 
 def test_the_wheel_works_in_a_new_environment(folders):

@@ -62,9 +62,9 @@ class Threat:
         offsets = moved.clamp_(0, 1) - images
         return moved.sub_(offsets * (1 - self.eps / self.length(offsets).clamp(min=TINY)).clamp(min=0)).clamp_(0, 1)
 
-    def box(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The least and the most that each value can become."""
-        return (images - self.eps).clamp(0, 1), (images + self.eps).clamp(0, 1)
+    def box(self, images: Tensor, share: Tensor | float = 1) -> tuple[Tensor, Tensor]:
+        """The least and the most that each value can become, under this share of the budget."""
+        return (images - share * self.eps).clamp(0, 1), (images + share * self.eps).clamp(0, 1)
 
     def allows(self, moved: Tensor, images: Tensor) -> bool:
         slack = ROUNDING * (1 + self.eps) * (1 if self.norm == "linf" else 10)

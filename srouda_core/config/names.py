@@ -12,7 +12,34 @@ from ..errors import UserError, suggestion
 from ..files import METHOD_TABLE, RUN_MARKER
 
 COLOURED_DIGITS = tuple(f"mnistcolor{index}" for index in range(10))
-DOMAINS = ("mnist5k", "optdigits", "mnist", "usps", "svhn", "cifar10", "stl10", "amazon", "webcam", "dslr")
+# Data sets of class folders that users fetch themselves: the folders below SROUDA_DATA, as each download spells them.
+FOLDER_DOMAINS = {
+    **{
+        f"pacs-{name.removesuffix('_painting')}": (f"pacs/{name}", f"PACS/{name}", f"PACS/kfold/{name}")
+        for name in ("art_painting", "cartoon", "photo", "sketch")
+    },
+    **{
+        f"home-{names[0].split('_')[0].lower()}": tuple(
+            f"{top}/{name}" for top in ("office-home", "OfficeHomeDataset_10072016") for name in names
+        )
+        for names in (("Art",), ("Clipart",), ("Product",), ("Real_World", "Real World"))
+    },
+    "visda-synthetic": ("visda-2017/train",),
+    "visda-real": ("visda-2017/validation",),
+}
+DOMAINS = (
+    "mnist5k",
+    "optdigits",
+    "mnist",
+    "usps",
+    "svhn",
+    "cifar10",
+    "stl10",
+    "amazon",
+    "webcam",
+    "dslr",
+    *FOLDER_DOMAINS,
+)
 NAMED_PREFIX = "named:"
 OWN_BACKBONES = ("convnet", "boxnet", "dtn", "lenet", "conv_bn_pool_2")
 MAX_ATTACK_STEPS = 10_000

@@ -22,7 +22,7 @@ def _background(images: Tensor) -> Tensor:
     return corners.flatten(2).median(2).values[..., None, None]
 
 
-def _distort(images: Tensor, settings: Augment) -> Tensor:
+def _distort(images: Tensor, settings: Augment, sampling: str = "bilinear") -> Tensor:
     """An affine map plus a smooth warp, sampled once. Uncovered parts take the colour of the corners."""
     angle = _either_way(images, math.radians(settings.rotate))
     zoom = _either_way(images, settings.zoom).exp()
@@ -43,7 +43,7 @@ def _distort(images: Tensor, settings: Augment) -> Tensor:
     knots += settings.warp * torch.randn_like(knots)
     grid = F.interpolate(knots, images.shape[2:], mode="bilinear", align_corners=True).permute(0, 2, 3, 1)
     background = _background(images)
-    return F.grid_sample(images - background, grid, align_corners=True) + background
+    return F.grid_sample(images - background, grid, sampling, align_corners=True) + background
 
 
 def _thicken(ink: Tensor, strength: float) -> Tensor:
@@ -78,14 +78,14 @@ def for_target(settings: Augment, share: float, channels: int) -> Augment:
     return weakened(settings, share).model_copy(update=dict.fromkeys([*APPEARANCES, *["stroke"] * (not plain)], 0))
 
 
-def augment(images: Tensor, settings: Augment) -> Tensor:
+def augment(images: Tensor, settings: Augment, sampling: str = "bilinear") -> Tensor:
     # Strokes are bright on dark while they are changed, whichever way the image has them.
     if settings.stroke:
         paper = _background(images).round()
         ink = _distort(_thicken((images - paper).abs(), settings.stroke), settings)
         images = (_rescan(ink, settings.stroke).clamp(0, 1) - paper).abs()
     else:
-        images = _distort(images, settings)
+        images = _distort(images, settings, sampling)
     for name, change in APPEARANCES.items():
         if share := getattr(settings, name):
             images = torch.where(uniform(images, 0, 1) < share, change(images), images)

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
-from ..config.names import check_domain, named_domain
+from ..config.names import FOLDER_DOMAINS, check_domain, named_domain
 from ..config.schema import Kind, Ranges, Shape
 from ..errors import UserError
 from ..files import code_fingerprint, file_fingerprint, fingerprint, remove, replacing, stamps
@@ -24,7 +24,7 @@ from .copies import Sketches, sketches_of
 from .folders import folder_table
 from .images import Decoder, Header, Pixels, describe_failures, headers_of, ranges_of, read_each
 from .label_files import file_table
-from .named import NAMED, OFFICE_SIZES, office_folder
+from .named import NAMED, OFFICE_SIZES, fetched_folder, office_folder
 from .shards import write_shard
 from .table import UNLABELLED, Table, matched
 
@@ -114,10 +114,15 @@ class Domain:
 
     def __init__(self, name: str, key: str, progress: Progress, source_classes: Sequence[str] = ()) -> None:
         known = named_domain(check_domain(name, key))
-        self.name, self.progress, self.named, self.is_users = known or name, progress, NAMED.get(known or ""), not known
+        self.name, self.progress, self.named = known or name, progress, NAMED.get(known or "")
+        self.is_users = not known or known in FOLDER_DOMAINS  # these have no official split, and go as any folder
         self.table = Table(name, [])
         if self.named is None:
-            path = office_folder(known) if known in OFFICE_SIZES else Path(name).expanduser()
+            path = (
+                (office_folder if known in OFFICE_SIZES else fetched_folder)(known)
+                if known
+                else Path(name).expanduser()
+            )
             self.table = folder_table(path, source_classes, progress) if path.is_dir() else file_table(path)
 
     def classes(self) -> list[str]:

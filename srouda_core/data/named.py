@@ -17,7 +17,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from ..config.names import COLOURED_DIGITS
+from ..config.names import COLOURED_DIGITS, FOLDER_DOMAINS
 from ..config.schema import Kind
 from ..errors import UserError
 from ..files import replacing
@@ -190,6 +190,16 @@ def office_folder(domain: str) -> Path:
         if found != OFFICE_SIZES[domain]:
             raise ValueError(f"found {found:,} of its {OFFICE_SIZES[domain]:,} images")
     return root / domain / "images"
+
+
+def fetched_folder(domain: str) -> Path:
+    places = [data_root() / place for place in FOLDER_DOMAINS[domain]]
+    if found := next((place for place in places if place.is_dir()), None):
+        return found
+    raise UserError(
+        f"{domain} is not downloaded for you. Get it from its keepers, and unpack it so that {places[0]} holds a "
+        "folder per class, or point SROUDA_DATA at the folder that has it."
+    )
 
 
 NAMED = {

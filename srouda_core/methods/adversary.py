@@ -25,8 +25,9 @@ WARM_UP_STAIRS = 10  # a GPU records a step anew for each
 class LiveAttack:
     """Attacks the model as it is now, in eval mode, behind its pooling."""
 
-    def __init__(self, model: Classifier, precision: str) -> None:
-        self.network, device = model.network, model.network.mean.device
+    def __init__(self, model: Classifier, precision: str, network: nn.Module | None = None) -> None:
+        """`network` stands in for the model's own, where a loss needs more than the logits."""
+        self.network, device = network or model.network, model.network.mean.device
         probe = model.pool(torch.rand(2, *model.input_shape, device=device))
         self.frozen = Frozen(self.network, pick_precision(device, precision), probe)
 
@@ -64,8 +65,15 @@ class Adversary(nn.Module):
         start: Literal["uniform", "clean"] = "uniform" if self.settings.random_start else "clean"
         return Ascent(threat, steps, threat.eps * min(1.25, max(0.25, 2 / steps)), start)
 
-    def forward(self, images: Tensor, targets: Tensor, step: Step, objective: Objective = log_odds_against) -> Tensor:
-        return self.attack(images, targets, self.ascent(step, self.steps), objective)
+    def forward(
+        self,
+        images: Tensor,
+        targets: Tensor,
+        step: Step,
+        objective: Objective = log_odds_against,
+        attack: LiveAttack | None = None,
+    ) -> Tensor:
+        return (attack or self.attack)(images, targets, self.ascent(step, self.steps), objective)
 
     def is_due(self, step: Step) -> bool:
         return self.steps < REVIEW_STEPS and step.index > SETTLING_STEPS and (step.index + 1) % REVIEW_EVERY == 0

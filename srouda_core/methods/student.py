@@ -23,6 +23,7 @@ class Student(Method):
 
     reads: ClassVar[tuple[str, ...]] = ("source", "target")  # the last of these is the stream that is attacked
     starts_from_teacher: ClassVar[bool] = True
+    sampling: ClassVar[str] = "bilinear"  # of augmentation
     learns_strangers: ClassVar[bool] = False
     needs_robust_model: ClassVar[bool] = False
     defaults: ClassVar[dict[str, float]] = {}  # the published weights, which self_train.options may change
@@ -50,7 +51,7 @@ class Student(Method):
         return {"student": Trainable(self.settings, [self])}
 
     def view(self, batch: Batch, changes: Augment | None = None) -> Tensor:
-        return augment(self.student.pooled(batch.images), changes or self.settings.augment)
+        return augment(self.student.pooled(batch.images), changes or self.settings.augment, self.sampling)
 
     def outputs(self, *views: Tensor) -> list[Outputs]:
         """One pass for all, so that batch norm sees the mixture whose statistics it will keep."""

@@ -44,15 +44,9 @@ def _own(name: str, channels: int, side: int) -> tuple[list[nn.Module], int]:
         stages = [(channels, 32, 4, 2), (32, 64, 3, 2), (64, 64, 3, 1), (64, 128, 3, 2), (128, 128, 3, 1)]
         layers = [layer for stage in stages for layer in _block(*stage, padding=1)]
         return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 128
-    if name == "boxnet":
-        import os
-
-        stages = eval(
-            os.environ.get("ST", "[(c, 32, 4, 2), (32, 64, 4, 2), (64, 64, 3, 1), (64, 128, 4, 2)]"), {"c": channels}
-        )
-        layers = [layer for stage in stages for layer in _block(*stage, padding=1)]
-        linear = nn.Linear(stages[-1][1] * (side // 2 ** sum(s[3] - 1 for s in stages)) ** 2, 256, bias=False)
-        return [*layers, nn.Flatten(), linear, nn.BatchNorm1d(256), nn.ReLU(inplace=True)], 256
+    if name == "boxnet":  # shallow, since interval bounds widen with each layer
+        layers = [nn.Conv2d(channels, 32, 4, 2, 1), nn.ReLU(), nn.Conv2d(32, 32, 4, 2, 1), nn.ReLU(), nn.Flatten()]
+        return [*layers, nn.Linear(32 * (side // 4) ** 2, 256), nn.ReLU()], 256
     if name == "dtn":
         layers = [*_block(channels, 64, 5, 2, 2, 0.1), *_block(64, 128, 5, 2, 2, 0.3), *_block(128, 256, 5, 2, 2, 0.5)]
         linear = nn.Linear(256 * ((side + 7) // 8) ** 2, 512)

@@ -93,6 +93,34 @@ def tables_of(results: Sequence[Result]) -> list[Table]:
     return tables
 
 
+def overview(results: Sequence[Result]) -> list[Table]:
+    """Methods against tasks, where there are several of both."""
+    tasks, rows = by_task(results), dict.fromkeys(result.row for result in results)
+    if len(tasks) < 2 or len(rows) < 2 or not all(result.labelled for result in results):
+        return []
+
+    def cell(result: Result) -> str:
+        pair = (result.figures[name] for name in ("clean", "worst case"))
+        ours = " / ".join(str(figure).partition(" [")[0] for figure in pair) + " FAILED" * bool(result.failures)
+        return f"{ours} ({theirs})" if (theirs := _published(result)) else ours
+
+    cells = {(result.row, result.task): cell(result) for result in results}
+    names, seeds = [own[0].task for own in tasks], len(results[0].seeds)
+    sizes = ", ".join(f"{own[0].task} {own[0].metrics.n:,}" for own in tasks)
+    caption = (
+        f"Clean / worst-case accuracy in %{f', mean ± standard deviation of {seeds} seeds' * (seeds > 1)}. "
+        f"In brackets, the published clean / PGD-20. Test images: {sizes}."
+    )
+    return [
+        Table(
+            "Methods against tasks",
+            caption,
+            ["row", *names],
+            [[row, *(cells.get((row, name), "") for name in names)] for row in rows],
+        )
+    ]
+
+
 def as_markdown(table: Table) -> str:
     def text(cell: str) -> str:
         return re.sub(r"([\\`*_|<>&$]|\](?=\())", r"\\\1", cell)
@@ -140,7 +168,7 @@ def as_csv(results: Sequence[Result]) -> str:
 
 
 def write_tables(results: Sequence[Result], folder: Path) -> None:
-    tables = tables_of(results)
+    tables = [*overview(results), *tables_of(results)]
     write_text(folder / "results.md", "\n".join(map(as_markdown, tables)))
     write_text(folder / "results.tex", "\n".join(map(as_latex, tables)))
     write_text(folder / "results.csv", as_csv(results))

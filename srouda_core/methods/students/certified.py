@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch.nn import functional as F
 
 from ...attacks.bounds import logit_bounds
@@ -13,13 +12,13 @@ from .uda_at import UDAAT
 
 
 class Certified(UDAAT, replayable=True):
-    defaults = {"clean": 0, "hard": 0}
+    sampling = "nearest"  # blur would add grey pixels, and it is those that a large ε can push either way
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.threat = self.adversary.threat
         # Refuses a backbone that has no bounds, before any training.
-        logit_bounds(self.student, torch.zeros(1, *self.student.input_shape).to(self.student.network.mean), self.threat)
+        logit_bounds(self.student, self.student.network.mean.new_zeros(1, *self.student.input_shape), self.threat)
 
     def course(self, step: Step) -> Hashable:
         return None
@@ -29,12 +28,11 @@ class Certified(UDAAT, replayable=True):
 
     def update(self, batches: Batches, step: Step) -> None:
         images, labels = self.examples(batches)
-        share = (step.progress / max(self.settings.eps_warmup, 1e-6)).clamp(max=1)
-        box: Any = Box.between(*(images.lerp(end, share**2) for end in self.threat.at(self.threat.eps).box(images)))
-        logits = self.student.network(box)
-        certainty, classes = labels.max(1)
+        share = (step.progress / max(self.settings.eps_warmup, 1e-6)).clamp(max=1) ** 2
+        box: Any = Box.between(*self.threat.box(images, share))
+        logits, (certainty, classes) = self.student.network(box), labels.max(1)
         worst = F.cross_entropy(-logits.lowest_margins(classes), classes, reduction="none")
         losses = {"bounds": (worst * certainty).mean()}
-        if self.options["clean"]:
-            losses["clean"] = self.options["clean"] * F.cross_entropy(logits.centre, labels)
+        if self.strangeness is not None:
+            losses["strangers"] = (F.cross_entropy(logits.centre, labels, reduction="none") * (1 - certainty)).mean()
         step.descend("student", losses)

@@ -22,7 +22,8 @@ class DialTerms(nn.Module):
     def forward(self, natural: Outputs, attacked: Outputs, labels: Tensor, progress: Tensor) -> Losses:
         losses = {"adversarial": self.robust * F.cross_entropy(attacked.logits, labels)}
         if self.critic is not None:
-            losses["domain"] = self.domain * self.critic(natural.features, attacked.features, warm_up(progress))
+            # The authors add the two domains' means, which the critic averages.
+            losses["domain"] = 2 * self.domain * self.critic(natural.features, attacked.features, warm_up(progress))
         return losses
 
 

@@ -8,7 +8,7 @@ from .dart import AlignedSelfTraining
 class TAROT(AlignedSelfTraining, replayable=True):
     starts_from_teacher = False
     needs_robust_model = True
-    defaults = {"alpha": 0.1}
+    defaults = {"alpha": 0.5}
 
     def __init__(self, setup: Setup) -> None:
         assert setup.robust is not None

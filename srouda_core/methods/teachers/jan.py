@@ -6,13 +6,16 @@ from torch import Tensor
 from ...models.classifier import Outputs
 from ..alignment import Alignment
 from ..base import Losses
-from ..losses import gaussian_kernel, mean_discrepancy, warm_up
+from ..losses import gaussian_kernel, mean_discrepancy
 from .dan import WIDTHS
+
+SIGMA = 0.92  # of the kernel on the predictions
 
 
 class JAN(Alignment, replayable=True):
     def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         features = gaussian_kernel(torch.cat([source.features, target.features]), WIDTHS)
-        predictions = gaussian_kernel(torch.cat([source.logits, target.logits]).softmax(1), [1])
+        probabilities = torch.cat([source.logits, target.logits]).softmax(1)
+        predictions = (-(probabilities[:, None] - probabilities).square().sum(2) / (2 * SIGMA**2)).exp()
         joint = mean_discrepancy(features * predictions, len(source.features))
-        return {"joint_mmd": self.settings.alignment * warm_up(progress) * joint}
+        return {"joint_mmd": self.settings.alignment * joint}
