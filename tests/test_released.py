@@ -17,9 +17,9 @@ from srouda_core import load_model, predict
 from srouda_core.data.domains import content_hashes
 from srouda_core.data.prepared import TrainingData
 from srouda_core.data.shards import ImageSet
+from srouda_core.evaluation.evidence import Evaluation
 from srouda_core.evaluation.records import RunMetrics
 from srouda_core.models.checkpoint import read_checkpoint
-from srouda_core.evaluation.evidence import Evaluation
 from srouda_core.reporting.page import write_report
 from srouda_core.reporting.results import Result
 from srouda_core.training.records import History, Snapshot

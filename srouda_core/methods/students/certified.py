@@ -3,22 +3,36 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from ...attacks.bounds import logit_bounds
+from ...data.shards import Batch
+from ...hardware import chunk_size
 from ...models.intervals import Box
 from ..base import Batches, Setup, Step
 from .uda_at import UDAAT
+
+MOST_KEPT = 2_000_000  # class probabilities
 
 
 class Certified(UDAAT, replayable=True):
     sampling = "nearest"  # blur would add grey pixels, and it is those that a large ε can push either way
 
     def __init__(self, setup: Setup) -> None:
+        self.known_labels: Tensor | None = None
         super().__init__(setup)
+        target, device = setup.data.target, self.student.network.mean.device
+        if len(target) * self.classes <= MOST_KEPT:  # the teacher never changes, and costs a third of a step
+            chunks = torch.arange(len(target)).split(chunk_size(target.shards[0]))
+            self.known_labels = torch.cat([self.pseudo_labels(target.batch(chunk, device)) for chunk in chunks])
         self.threat = self.adversary.threat
         # Refuses a backbone that has no bounds, before any training.
         logit_bounds(self.student, self.student.network.mean.new_zeros(1, *self.student.input_shape), self.threat)
+
+    def pseudo_labels(self, target: Batch) -> Tensor:
+        return super().pseudo_labels(target) if self.known_labels is None else self.known_labels[target.indices]
 
     def course(self, step: Step) -> Hashable:
         return None
