@@ -20,8 +20,10 @@ stages:
     cmd: python cli.py prepare --task ${item.task.name}
     deps:
       - out/watched
+      - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
+      - srouda_core/config/params.py
       - srouda_core/config/schema.py
       - srouda_core/data/copies.py
       - srouda_core/data/depth.py
@@ -66,6 +68,7 @@ stages:
       - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
+      - srouda_core/config/params.py
       - srouda_core/config/schema.py
       - srouda_core/data/appearance.py
       - srouda_core/data/augment.py
@@ -143,6 +146,7 @@ stages:
       - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
+      - srouda_core/config/params.py
       - srouda_core/config/schema.py
       - srouda_core/data/appearance.py
       - srouda_core/data/augment.py
@@ -224,6 +228,7 @@ stages:
       - srouda_core/config/choices.py
       - srouda_core/config/intake.py
       - srouda_core/config/names.py
+      - srouda_core/config/params.py
       - srouda_core/config/schema.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py

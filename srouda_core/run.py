@@ -42,7 +42,7 @@ class Adapted:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return self.result.metrics.model_dump()
+        return self.result.metrics.model_dump(mode="json")
 
     @property
     def report(self) -> Path:

@@ -2,8 +2,9 @@ import os
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
-from support import QUICK, SHORT, cli, write_digit_folder
+from support import QUICK, cli, write_digit_folder
 
 from srouda_core import load_model
 from srouda_core.data.shards import ImageSet
@@ -32,9 +33,23 @@ def _fresh(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """The folder of a short but real run."""
-    out = tmp_path_factory.mktemp("trained")
-    cli("run", "--source", "mnist5k", "--target", "optdigits", "--out", out, *SHORT, "--set=evaluate.sample=64")
+    """The folder of a short but real run, which the workers share."""
+    base = tmp_path_factory.getbasetemp()
+    out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained"
+    values = ["pretrain.steps=120", "self_train.steps=150", "pretrain.batch=24", "self_train.batch=32"]
+    values += ["pretrain.measure=false", "evaluate.sample=16", "self_train.snapshots=2"]
+    with FileLock(out.with_suffix(".lock")):
+        if not (out / "metrics.json").exists():
+            cli(
+                "run",
+                "--source",
+                "mnist5k",
+                "--target",
+                "optdigits",
+                "--out",
+                out,
+                *(f"--set={each}" for each in values),
+            )
     return out
 
 

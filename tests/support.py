@@ -33,7 +33,6 @@ QUICK_VALUES = [
     "self_train.batch=8",
     "evaluate.sample=8",
 ]
-SHORT = ["--set=pretrain.steps=120", "--set=self_train.steps=150", "--set=pretrain.measure=false"]
 QUICK_SETTINGS = parse_assignments([*QUICK_VALUES, "self_train.snapshots=1"])
 QUICK = [word for value in [*QUICK_VALUES, "self_train.snapshots=1"] for word in ("--set", value)]
 

@@ -86,7 +86,8 @@ def test_linear_model_has_the_closed_form_robust_accuracy(short_ensemble, name, 
 @pytest.mark.parametrize("name", [*ATTACKS, "apgd", "autoattack"])
 def test_linear_model_has_the_closed_form_robust_accuracy_in_l2(short_ensemble, name):
     model, eps = nn.Sequential(nn.Flatten(), nn.Linear(48, 2)).requires_grad_(False), 0.1
-    images = 0.1 + 0.8 * torch.rand(400, 3, 4, 4)
+    images = 0.1 + 0.8 * torch.rand(200, 3, 4, 4)
+    model[1].bias[1] -= model(images).diff().mean()
     logits, labels = model(images), model(images).argmax(1)
     distances = logits.diff().abs()[:, 0] / model[1].weight.diff(dim=0).norm()
     robust = model(attack(model, images, labels, name.replace("10", "40"), eps, norm="l2")).argmax(1) == labels

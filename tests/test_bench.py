@@ -16,6 +16,7 @@ def test_the_ratio_is_against_the_fastest_peers_median():
 
 def test_bench_writes_its_timings(monkeypatch):
     monkeypatch.setattr("srouda_core.benchmark.steps.STEPS_A_ROUND", 1)
+    Path("params.yaml").write_text("self_train: {batch: 8}")
     cli("bench", "--only", "step", "--rounds", 1, "--out", "bench.json")
     (row,) = json.loads(Path("bench.json").read_text())["rows"]
     ours, plain = (row["timings"][name]["seconds"][0] for name in ("srouda", "plain loop"))

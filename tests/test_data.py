@@ -68,7 +68,7 @@ def test_classes_match_by_name_across_case_form_and_order(tmp_path):
     )
     task, notes = prepared(source, target, "out")
     assert read_json(Path("out/task.json"))["classes"] == ["Apple", "café", "zebra"]
-    assert task["target_test"].labels.unique().tolist() == [1, 2]
+    assert task["target_test"].labels.unique().tolist() == [-2, 1, 2]
     assert "30 image(s) are in classes that the source lacks (stranger)" in notes
 
 

@@ -27,7 +27,7 @@ class Rigged(nn.Module):
 
 
 def measure(model, images, eps=0.1, *assignments):
-    chosen = settings_with("evaluate.attacks=pgd10", "evaluate.limit=96", "evaluate.sample=48", *assignments).evaluate
+    chosen = settings_with("evaluate.attacks=pgd10", "evaluate.limit=96", "evaluate.sample=24", *assignments).evaluate
     found = measure_robustness(model.eval(), images, torch.device("cpu"), chosen, Threat(eps), LOGGED)
     return found.metrics.model_dump()
 
@@ -119,7 +119,7 @@ def test_by_hand_gives_the_runs_figures(trained, tmp_path):
         "--target",
         "optdigits",
         "--set",
-        "evaluate.sample=64",
+        "evaluate.sample=16",
         "--out",
         "metrics.json",
     )

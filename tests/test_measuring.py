@@ -23,6 +23,7 @@ from srouda_core.measuring.probes import Probe
 from srouda_core.measuring.sample import sample_of
 from srouda_core.measuring.survey import survey
 from srouda_core.methods.base import Setup
+from srouda_core.methods.student import Student
 from srouda_core.methods.students.uda_at import UDAAT
 from srouda_core.methods.teachers.mdd import MDD
 from srouda_core.methods.views import PixelViews
@@ -191,7 +192,7 @@ def setup_of(data, *assignments):
 
 
 def test_a_class_that_the_target_lacks_is_rehearsed_from_the_source(monkeypatch):
-    monkeypatch.setattr(UDAAT, "pseudo_labels", lambda _self, batch: torch.eye(10)[batch.indices % 8])
+    monkeypatch.setattr(Student, "pseudo_labels", lambda _self, batch: torch.eye(10)[batch.indices % 8])
     data = small_task(100)
     borrowed = UDAAT(setup_of(data, "self_train.batch=100")).streams["borrowed"]
     per_class = borrowed.batch * data.source.labels.bincount(borrowed.weights) / borrowed.weights.sum()
@@ -230,9 +231,10 @@ def test_kappa_agrees_with_scikit_learn():
     assert agreement_beyond_chance(first, second) == pytest.approx(cohen_kappa_score(first, second))
 
 
-def answers(predictions, right=1.0):
+def answers(predictions, right=1.0, sure=1.0):
     rows = torch.arange(len(predictions))
-    return SimpleNamespace(predictions=predictions, labels=predictions, rows=rows, correct=rows < right * len(rows))
+    outcomes = {"correct": rows < right * len(rows), "confidence": (rows < sure * len(rows)).float()}
+    return SimpleNamespace(predictions=predictions, labels=predictions, labelled=False, rows=rows, **outcomes)
 
 
 @pytest.mark.parametrize(
@@ -241,6 +243,7 @@ def answers(predictions, right=1.0):
         ({}, None),
         ({"teacher_on_source": answers(torch.arange(200), 0.5)}, "only 50% of held-out source"),
         ({"teacher_on_source": answers(torch.arange(4), 0.5)}, None),
+        ({"student": answers(torch.arange(200) % 4, sure=0.2)}, "declines 80%"),
         ({"second_opinion": 0.4}, "κ = 0.40"),
         ({"second_opinion": 0.4, "pretrained": True}, None),
         ({"teacher": answers(torch.arange(200) % 2)}, "trails its teacher"),
@@ -252,5 +255,10 @@ def answers(predictions, right=1.0):
 )
 def test_the_alarm_needs_no_labels(change, words):
     healthy = dict.fromkeys(("student", "teacher", "teacher_on_source"), answers(torch.arange(200) % 4))
-    found = list(warnings_of(**healthy | {"second_opinion": 0.9, "pretrained": False} | change, classes="abcd"))
+    found = list(
+        warnings_of(
+            **healthy | {"second_opinion": 0.9, "pretrained": False} | change,
+            model=SimpleNamespace(classes="abcd", threshold=0.5),
+        )
+    )
     assert [words in warning for warning in found] == [True] * bool(words)

@@ -129,7 +129,6 @@ def test_the_users_sorting_is_never_touched_and_leads_to_an_accuracy(quick_run, 
     quick_run("--set", f"data.protocol={protocol}", target=target)
     originals = dict(line.split(",") for line in Path("out/to-label/originals.csv").read_text().splitlines()[1:])
     assert all(Path("out/to-label", name).read_bytes() == Path(path).read_bytes() for name, path in originals.items())
-    Path("out/to-label/one").mkdir()
     for name in list(originals)[:3]:
         shutil.move(f"out/to-label/{name}", "out/to-label/one")
     before = {path: path.stat().st_mtime_ns for path in Path("out/to-label").rglob("*")}

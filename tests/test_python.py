@@ -48,7 +48,8 @@ def test_predict_takes_tensors_and_gives_the_models_own_answers(student, test_se
     student.train()
     for form in (images, list(images), test_set.shards[0], images.expand(-1, 3, -1, -1).clamp(max=0.9999)):
         rows = list(predict(student, form))
-        assert [row.label for row in rows] == [row.nearest for row in rows] == [str(int(label)) for label in labels]
+        assert [row.nearest for row in rows] == [str(int(label)) for label in labels]
+        assert all(row.label == row.nearest * (row.confidence >= student.threshold) for row in rows)
         assert [row.confidence for row in rows] == pytest.approx(confidences.tolist(), abs=1e-3)
     assert student.training and rows[0].path is None
     with pytest.raises(UserError, match=r"image 0: .*\[0, 1\]"):

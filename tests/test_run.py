@@ -45,7 +45,6 @@ def test_without_labels_nothing_is_called_accuracy(quick_run, tmp_path):
     assert 0 <= metrics["attacks"]["pgd20"]["unchanged"] <= 1
     assert "this is not accuracy" in output and "Robust accuracy" not in page and "Student agrees with teacher" in page
 
-    Path("out/to-label/one").mkdir()
     for file in Path("out/to-label").glob("*.png"):
         file.rename(file.parent / "one" / file.name)
     cli("evaluate", "--model", "out/model.safetensors", "--target", "out/to-label", "--out", "metrics.json")
@@ -151,7 +150,7 @@ def test_predict_labels_the_rest_and_names_broken_files(trained):
     Path("new/empty.png").touch()
     assert "empty.png" in cli("predict", trained / "model.safetensors", "new", "--out", "labels.csv", status=2)
     rows = rows_of("labels.csv")
-    assert len(rows) == 30 and list(rows[0]) == ["path", "label", "confidence"]
+    assert len(rows) == 30 and list(rows[0]) == ["path", "label", "confidence", "nearest"]
     assert sum(row["label"] == Path(row["path"]).parent.name for row in rows) >= 22
     assert "ends in .csv" in cli(
         "predict", trained / "model.safetensors", "new", "--out", "model.safetensors", status=2

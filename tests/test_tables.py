@@ -68,7 +68,7 @@ def labels_of(names, classes):
 
 @pytest.mark.parametrize(
     ("names", "classes", "expected"),
-    [("a A dog", "A a Dog", [1, 0, 2]), ("A a", "A B", [0, -1]), ("01 02", "1 2", [0, 1])],
+    [("a A dog", "A a Dog", [1, 0, 2]), ("A a", "A B", [0, -2]), ("01 02", "1 2", [0, 1])],
 )
 def test_case_is_ignored_only_where_that_is_unambiguous(names, classes, expected):
     assert labels_of(names.split(), classes.split()) == dict(zip(names.split(), expected, strict=True))

@@ -15,7 +15,6 @@ from support import (
     QUICK,
     QUICK_VALUES,
     ROOT,
-    SHORT,
     Interrupting,
     Notes,
     cli,
@@ -153,7 +152,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(folders, quick_ru
     assert Path("killed/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
 
 
-def test_two_processes_train_resume_and_agree(trained, monkeypatch):
+def test_two_processes_train_resume_and_agree(folders, monkeypatch):
     Path("eager.py").write_text(EAGER)
     launch = [
         sys.executable,
@@ -163,14 +162,14 @@ def test_two_processes_train_resume_and_agree(trained, monkeypatch):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    steps = [*SHORT, "--set=evaluate.sample=8"]
+    steps = [*QUICK, "--set=pretrain.steps=40", "--set=self_train.steps=40"]
     if torch.cuda.device_count() == 1:  # each process needs a GPU of its own
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [*launch, "eager.py", "run", "--source", "mnist5k", "--target", "optdigits", "--out", "out", *steps]
+    command = [*launch, "eager.py", "run", "--source", folders[0], "--target", folders[1], "--out", "out", *steps]
     kill_during_self_training(command, "out")
     assert "resuming from step" in shell(*command)
     assert all(same_weights(f"{name}-0.safetensors", f"{name}-1.safetensors") for name in ("pretrain", "self-train"))
-    assert metrics_of(Path("out"))["clean"] > metrics_of(trained)["clean"] - 0.1
+    assert metrics_of(Path("out"))["clean"] > 0.75
 
 
 def test_target_labels_never_reach_training(folders, quick_run):

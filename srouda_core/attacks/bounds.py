@@ -1,6 +1,7 @@
 """Proofs that no attack can change an answer."""
 
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from .threat import ROUNDING, Threat
 def logit_bounds(model: nn.Module, images: Tensor, threat: Threat) -> Box:
     """In fp64, around all that the model gives in fp32 for any allowed image."""
     running = ["the model"]
+    if images.device.type == "mps":  # which has no fp64
+        model, images = deepcopy(model).cpu(), images.cpu()
 
     def enter(name: str, layer: nn.Module, *_: Any) -> None:
         running.append(f"{name or 'the model'} ({type(layer).__name__})")
@@ -47,7 +50,8 @@ def proven(model: nn.Module, images: Tensor, labels: Tensor, threat: Threat) -> 
     for start in range(0, len(images), size := chunk_size(images)):
         logits, own = logit_bounds(model, images[start : start + size], threat), labels[start : start + size]
         check_labels(own, logits.shape[1])
-        outcomes.append((logits.lowest_margins(own) > 0).sum(1) == logits.shape[1] - 1)
+        leads = logits.lowest_margins(own.to(logits.device)).to(own.device, torch.float32)
+        outcomes.append((leads > 0).sum(1) == logits.shape[1] - 1)
     return torch.cat(outcomes)
 
 

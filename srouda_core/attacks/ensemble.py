@@ -17,6 +17,8 @@ from .threat import Threat
 type Member = Callable[[Tensor, Tensor], Tensor]
 
 QUIET = logging.Logger("pyautoattack", logging.CRITICAL)  # our own checks report zero gradients
+CHUNKS_AT_ONCE = 2  # the library keeps the graph of a whole batch
+SQUARE_TILES = 5  # along a side, in its start under L2; a smaller image cannot have them
 TARGETED_DLR_CLASSES = 4  # that loss reads the four largest logits
 
 
@@ -44,9 +46,11 @@ class Ensemble:
     threat: Threat
     close_call: float  # a lead of one class over the next that `fast` cannot be trusted with
 
+    def _size(self, images: Tensor) -> int:
+        return chunk_size(images, getattr(self.fast, "activation_bytes", 0))
+
     def _chunked(self, images: Tensor) -> Tensor:
-        size = chunk_size(images, getattr(self.fast, "activation_bytes", 0))
-        return torch.cat([self.fast(chunk.clone()) for chunk in images.split(size)])
+        return torch.cat([self.fast(chunk.clone()) for chunk in images.split(self._size(images))])
 
     def logits(self, images: Tensor) -> Tensor:
         """Fast ones with their gradient, and exact in value wherever rounding could change the answer."""
@@ -61,8 +65,7 @@ class Ensemble:
 
     def _fab(self, rank: int, images: Tensor, labels: Tensor) -> Tensor:
         rivals = self._chunked(images).argsort(1, descending=True)[:, rank]
-        size = chunk_size(images, getattr(self.fast, "activation_bytes", 0))
-        chunks = zip(*(part.split(size) for part in (images, labels, rivals)), strict=True)
+        chunks = zip(*(part.split(self._size(images)) for part in (images, labels, rivals)), strict=True)
         return torch.cat([fab(self.fast, part, own, rival, self.threat, self.fooled) for part, own, rival in chunks])
 
     def _members(self, budget: Budget, classes: int, seed: int, device: torch.device) -> Iterator[Member]:
@@ -85,13 +88,17 @@ class Ensemble:
 
     def __call__(self, budget: Budget, images: Tensor, labels: Tensor, adversarial: Tensor) -> Tensor:
         """Each member attacks the images that withstood the earlier ones, and those that made `adversarial`."""
+        if self.threat.norm == "l2" and min(images.shape[2:], default=0) < SQUARE_TILES:
+            budget = budget._replace(queries=0)
         seed, robust = int(torch.randint(2**31, ())), ~self.fooled(adversarial, labels)
         with seeded(seed, images.device), torch.no_grad():  # the members reseed the global generator
             for member in self._members(budget, self._chunked(images[:1]).shape[1], seed, images.device):
                 if not robust.any():
                     break
                 clean, own = images[robust].contiguous(), labels[robust]
-                found = self.threat.project_(member(clean, own).detach().to(clean.dtype).nan_to_num(), clean)
+                size = CHUNKS_AT_ONCE * self._size(clean)
+                found = torch.cat([member(*part) for part in zip(clean.split(size), own.split(size), strict=True)])
+                found = self.threat.project_(found.detach().to(clean.dtype).nan_to_num(), clean)
                 if (fell := (found != clean).flatten(1).any(1)).any():
                     fell[fell.clone()] = self.fooled(found[fell], own[fell])
                     rows = robust.nonzero().flatten()[fell]

@@ -247,7 +247,7 @@ class Params:
         for teacher in grid.teachers:
             self.settings("digits", Cell(grid.tasks[0], 0, teacher=teacher))
         for row in grid.rows:
-            self.settings("digits", Cell(grid.tasks[0], 0, row.name, row.teacher, row.student))
+            self.settings("digits", Cell(grid.tasks[0], 0, row.name, row.teacher, row.student)).check_budgets()
             if row.teacher not in grid.teachers:
                 raise UserError(f"grid.rows: {row.name} needs the teacher '{row.teacher}'. Add it to grid.teachers.")
         return grid

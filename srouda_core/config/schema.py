@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from ..errors import UserError, suggestion
-from .names import MAX_ATTACK_STEPS, Norm, check_attack, method_names, parse_eps, parse_norm
+from .names import MAX_ATTACK_STEPS, USUAL_EPS, Norm, check_attack, method_names, parse_eps, parse_norm
 
 Kind = Literal["digits", "thumbnails", "photos"]
 Shape = tuple[int, int, int]  # channels, height, width
@@ -187,6 +187,15 @@ class Settings(Effort):
     pretrain: Pretrain
     self_train: SelfTrain
     evaluate: Evaluate
+
+    def check_budgets(self) -> None:
+        """For a model that is yet to train, and so has these settings' norm."""
+        if self.norm != "linf" and self.eps == USUAL_EPS["linf"]:
+            raise UserError(f"eps: 8/255 is a budget for L∞. With `norm: l2`, set one such as {USUAL_EPS['l2']}.")
+        try:
+            parse_eps(self.evaluate.eps or 0, self.evaluate.norm or self.norm)
+        except UserError as error:
+            raise UserError(f"evaluate.eps: {error}") from None
 
 
 Colours = Annotated[list[Annotated[Count, Field(le=9)]], Field(min_length=1)]

@@ -142,7 +142,7 @@ def evaluate(
         chosen, threshold = settings.model_copy(update=small), model.threshold if isinstance(model, Classifier) else 0
         return measure_robustness(
             ours, tested, device, chosen, threat, progress, precision, threshold
-        ).metrics.model_dump()
+        ).metrics.model_dump(mode="json")
 
     with plain_os_errors(), TemporaryDirectory() as scratch, torch.inference_mode(False), evaluating(model):
         metrics = work(Path(scratch))

@@ -210,7 +210,9 @@ def _dropout(_function: Any, box: Box, p: float = 0.5, training: bool = True, in
 def _unchanged(function: Any, box: Box, *arguments: Any, **options: Any) -> Box:
     if arguments or options.keys() - {"memory_format"}:
         raise UnboundedError("a change of type or device")
-    return box if box.is_sound else Box(function(box.centre, **options), function(box.radius, **options))
+    if function.__name__ == "float":
+        return box if box.is_sound else Box(box.centre.float(), box.radius.float())
+    return _moved(function, box, **options)  # a copy or not, as the strides have it
 
 
 _RULES: dict[Callable[..., Box], str] = {
@@ -225,6 +227,7 @@ _RULES: dict[Callable[..., Box], str] = {
     _joined: "cat",
     _dropout: "dropout dropout2d",
     _unchanged: "to float contiguous",
+    lambda _function, box: replace(box, is_shared=False): "clone",
 }
 RULE_OF = {name: rule for rule, names in _RULES.items() for name in names.split()}
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from ..config.names import USUAL_EPS
 from ..config.schema import Settings
 from ..data.prepared import TrainingData
 from ..data.table import matched
@@ -33,8 +32,7 @@ def check_trainable(settings: Settings) -> None:
     """The checks that need torch or timm."""
     check_backbone(settings.model.backbone, "model.backbone")
     check_backbone(settings.self_train.backbone or settings.model.backbone, "self_train.backbone")
-    if settings.norm != "linf" and settings.eps == USUAL_EPS["linf"]:
-        raise UserError(f"eps: 8/255 is a budget for L∞. With `norm: l2`, set one such as {USUAL_EPS['l2']}.")
+    settings.check_budgets()
     if settings.pretrain.backbone != "same":
         check_backbone(settings.pretrain.backbone, "pretrain.backbone")
     for key, path in weight_files(settings).items():

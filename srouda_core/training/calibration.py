@@ -38,7 +38,9 @@ def best_threshold(confidence: Tensor, strangeness: Tensor, classes: int) -> flo
         declined @ strangeness / strangeness.sum(),
         (1 - declined) @ (1 - strangeness) / (1 - strangeness).sum(),
     )
-    return float(candidates[(strangers * others / (strangers + others)).nan_to_num().argmax()])
+    affordable = 1 - others <= strangeness.mean() + NEEDLESS  # a few strangers must not cost many known images
+    scores = (strangers * others / (strangers + others)).nan_to_num() * affordable
+    return float(candidates[scores.argmax()]) if scores.any() else 0
 
 
 @torch.no_grad()

@@ -97,9 +97,10 @@ class UDAAT(Student, replayable=True):
         (outputs,) = self.outputs(adversarial)
         logits = outputs.logits
         if self.offsets is not None:
-            logits = (
-                logits + self.offsets * (torch.arange(len(logits), device=logits.device) < len(target.indices))[:, None]
-            )
+            is_known = logits.new_ones(len(target.indices), 1)
+            if self.strangeness is not None:  # or a class that the target lacks would take them all
+                is_known -= labels_of(self.strangeness[:, None], target.indices)
+            logits = logits + self.offsets * F.pad(is_known, (0, 0, 0, len(logits) - len(is_known)))
         losses = {"adversarial": F.cross_entropy(logits, labels)}
         if self.projection is not None:
             features = torch.cat([self.views.target(target), *([self.views.source(borrowed)] if borrowed else [])])
