@@ -117,6 +117,7 @@ stages:
       - srouda_core/training/replay.py
       - srouda_core/training/sampler.py
       - srouda_core/training/signs.py
+      - srouda_core/training/strangers.py
       - srouda_core/training/trainer.py
     params:
       - preset
@@ -198,6 +199,7 @@ stages:
       - srouda_core/training/replay.py
       - srouda_core/training/sampler.py
       - srouda_core/training/signs.py
+      - srouda_core/training/strangers.py
       - srouda_core/training/trainer.py
     params:
       - preset

@@ -30,6 +30,8 @@ from .training.building import check_trainable, weight_files
 from .training.estimate import announce
 from .training.trainer import Trainer
 
+NEW_THREAT = 1.25  # times the budget of an earlier model
+
 
 class Input(NamedTuple):
     """Files that an earlier stage wrote. `digest` stands in for their bytes, or for something from outside."""
@@ -104,7 +106,15 @@ class Job:
     @cached_property
     def teachers_choices(self) -> Choices:
         record, _ = ModelRecord.read(self.made("pretrain") / "teacher.safetensors", mapped=True)
-        return record.choices or Choices(kind=self.data.kind)
+        choices = record.choices or Choices(kind=self.data.kind)
+        if self.data.start:  # a student has much to learn against a threat that the earlier model has not met
+            earlier, wanted = (
+                ModelRecord.read(self.data.start, mapped=True)[0],
+                self.params.settings(choices, self.cell),
+            )
+            if wanted.norm != earlier.norm or wanted.eps > NEW_THREAT * (earlier.eps or 0):
+                return choices.model_copy(update={"effort": 1})
+        return choices
 
     def trainer(self, stage: Stage, choices: Choices) -> Trainer:
         check_trainable(settings := self.settings(choices))

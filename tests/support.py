@@ -160,3 +160,12 @@ def drawn_task(draw, classes, count=40):
         sets.append(torch.tensor(np.stack(images)).permute(0, 3, 1, 2).contiguous())
     source = ImageSet.of(sets[0], torch.arange(len(classes)).repeat(count))
     return TrainingData("digits", classes, (3, 32, 32), source, ImageSet.of(sets[1]), torch.empty(0))
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, model, before=lambda images: images, after=lambda logits: logits):
+        super().__init__()
+        self.model, self.before, self.after = model, before, after
+
+    def forward(self, images):
+        return self.after(self.model(self.before(images)))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import write_digit_folder
+from support import Wrapped, write_digit_folder
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -16,15 +16,6 @@ from srouda_core import UserError, attack, evaluate
 from srouda_core.attacks.ensemble import BUDGETS, Budget
 
 EPS = 0.02
-
-
-class Wrapped(nn.Module):
-    def __init__(self, model, before=lambda images: images, after=lambda logits: logits):
-        super().__init__()
-        self.model, self.before, self.after = model, before, after
-
-    def forward(self, images):
-        return self.after(self.model(self.before(images)))
 
 
 class StraightThrough(torch.autograd.Function):

@@ -17,7 +17,6 @@ from srouda_core.evaluation.declining import Declining
 from srouda_core.evaluation.statistics import calibration_bins
 from srouda_core.methods import strangers
 from srouda_core.models.checkpoint import read_checkpoint, save_model
-from srouda_core.training import trainer
 from srouda_core.training.calibration import best_threshold, fitted_scale
 
 SMALL = ["--set", "evaluate.sample=8"]
@@ -145,7 +144,7 @@ def test_strangers_are_tested_and_unsorted_images_are_not(folders):
 
 
 def test_target_labels_change_no_weight_where_strangers_are_sought(quick_run, folders, monkeypatch):
-    monkeypatch.setattr(trainer, "DETECTOR_STEPS", 4)
+    monkeypatch.setattr("srouda_core.training.strangers.DETECTOR_STEPS", 4)
     monkeypatch.setattr(strangers, "ODD", -1), monkeypatch.setattr(strangers, "ALL_ODD", 2)
     assert "Strangers:" in quick_run(out="first")
     (folders[1] / "one").rename(folders[1] / "other"), (folders[1] / "two").rename(folders[1] / "one")

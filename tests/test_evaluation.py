@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from support import cli, metrics_of, settings_with, whole
-from torch import nn
+from support import Wrapped, cli, metrics_of, settings_with, whole
 
 from srouda_core.attacks.ensemble import BUDGETS, Budget
 from srouda_core.attacks.threat import Threat
@@ -15,15 +14,6 @@ from srouda_core.evaluation.robustness import measure_robustness
 from srouda_core.evaluation.statistics import paired_p_value, wilson
 from srouda_core.evaluation.trial import seeded_sample
 from srouda_core.progress import LOGGED
-
-
-class Rigged(nn.Module):
-    def __init__(self, model, before=lambda images: images, after=lambda logits: logits):
-        super().__init__()
-        self.model, self.before, self.after = model, before, after
-
-    def forward(self, images):
-        return self.after(self.model(self.before(images)))
 
 
 def measure(model, images, eps=0.1, *assignments):
@@ -62,18 +52,18 @@ def test_scaled_logits_are_caught_and_gain_nothing(student, test_set):
         torch.manual_seed(0)  # the same random starts for both
         return measure(model, test_set, 0.1, "evaluate.attacks=[pgd20, cw]", "evaluate.restarts=3")
 
-    scaled = converged(Rigged(student, after=lambda logits: 1000 * logits))
+    scaled = converged(Wrapped(student, after=lambda logits: 1000 * logits))
     assert "gradients" in failed(scaled)
     assert round(96 * (scaled["worst_case"]["accuracy"] - converged(student)["worst_case"]["accuracy"])) <= 1
 
 
 @pytest.mark.parametrize("quantise", [lambda x: (x * 16).round() / 16, lambda x: (x.detach() * 16).round() / 16])
 def test_a_quantiser_is_caught(student, test_set, quantise):
-    assert {"gradients", "gradient_free"} <= failed(measure(Rigged(student, before=quantise), test_set, 0.2))
+    assert {"gradients", "gradient_free"} <= failed(measure(Wrapped(student, before=quantise), test_set, 0.2))
 
 
 def test_a_constant_prediction_is_caught_with_and_without_labels(student, test_set):
-    constant = Rigged(student, after=lambda logits: 0 * logits + torch.arange(10))
+    constant = Wrapped(student, after=lambda logits: 0 * logits + torch.arange(10))
     assert "class_coverage" in failed(measure(constant, test_set))
     assert "class_coverage" in failed(measure(constant, ImageSet.of(test_set.shards[0])))
 

@@ -54,10 +54,9 @@ def survey(settings_of: SettingsOf, data: TrainingData, progress: Progress) -> S
             advance(1)
     if earlier:
         choices, built = found.choices, earlier.architecture
-        choices.model, choices.effort = (
-            {"backbone": built.backbone, "resolution": built.resolution},
-            _effort_after(earlier, data),
-        )
+        choices.effort = _effort_after(earlier, data)
+        if not earlier.setting("self_train.backbone"):
+            choices.model = {"backbone": built.backbone, "resolution": built.resolution}
         choices.evidence = [line for line in choices.evidence if not line.startswith("Start:")]
         choices.evidence.append(f"Start: an earlier model, with {choices.effort:.0%} of the usual steps.")
     if found.choices.evidence:
@@ -73,8 +72,8 @@ def _kind_of(earlier: ModelRecord) -> Kind:
 
 
 def _effort_after(earlier: ModelRecord, data: TrainingData) -> float:
-    """It follows what is new: images, classes or, for a model that has had no defence, everything."""
-    if earlier.setting("self_train.method", "uda") == "uda":
+    """It follows what is new: images, classes or, after a model without a defence or unfit to teach, everything."""
+    if earlier.setting("self_train.method", "uda") == "uda" or earlier.setting("self_train.backbone"):
         return 1
     has_new_classes = len(matched(data.classes, earlier.architecture.classes, "--from")) < len(data.classes)
     return round(min(1, LEAST_EFFORT + data.new_share + NEW_CLASSES_EFFORT * has_new_classes), 2)
@@ -104,7 +103,8 @@ class _Surveyor:
 
     def _embedder(self, kind: Kind) -> Embed:
         settings = self.settings_of(kind)
-        return embedder(new_model(settings, self.data, for_teacher=False), settings.precision)
+        usual = settings.model_copy(update={"self_train": settings.self_train.model_copy(update={"backbone": None})})
+        return embedder(new_model(usual, self.data, for_teacher=False), settings.precision)
 
     def decide(self) -> Survey:
         named = self.kind or self._named_kind()

@@ -26,7 +26,7 @@ SURELY_STRANGE, STRANGE_AMONG_MANY, MANY, SOFTNESS = 0.3, 0.43, 0.25, 0.03
 FAR, NEAR = 0.27, 0.42  # cosines between the domains' means; beyond the first, known classes are as unlike as strangers
 
 # With a small network.
-DETECTOR_STEPS, DETECTOR_BATCH = 400, 48
+DETECTOR_BATCH = 48
 CENSUS, MANY_IMAGES = 4096, 12_000  # neighbours cost the square of the images, so many get coarser features
 FAMILIAR = 0.4  # the share of the target that the detector learns as known, so that its look is no sign
 OUTLIER_WEIGHT = 0.5

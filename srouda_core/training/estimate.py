@@ -45,11 +45,12 @@ def _estimated_seconds(settings: Settings, data: TrainingData) -> float:
 def announce(settings: Settings, data: TrainingData, progress: Progress) -> None:
     pretrain = settings.pretrain
     teacher = settings.model.backbone if pretrain.backbone == "same" else pretrain.backbone
+    student = settings.self_train.backbone or settings.model.backbone
     plan = (
         f"Data: {len(data.source):,} source and {len(data.target):,} target images to train on, "
         f"{len(data.classes)} classes, at {'×'.join(map(str, data.input_shape))}.\n"
         f"Teacher: {'frozen ' if pretrain.frozen else ''}{teacher}, {pretrain.method}, {pretrain.steps:,} steps. "
-        f"Student: {settings.model.backbone}, {settings.self_train.method}, {settings.self_train.steps:,} steps.\n"
+        f"Student: {student}, {settings.self_train.method}, {settings.self_train.steps:,} steps.\n"
         f"Training should take about {clock(_estimated_seconds(settings, data))} on {describe(pick_device())}."
     )
     progress.note(plan, logging.INFO)

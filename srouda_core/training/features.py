@@ -33,6 +33,11 @@ def _kept(folders: Sequence[Path], wanted: set[int]) -> dict[int, Tensor]:
     return {digest: row for part in rows for digest, row in part if digest in wanted}
 
 
+def _keep(folder: Path, hashes: list[int], features: Tensor) -> None:
+    tensors = {"hashes": torch.tensor(hashes), "features": features}
+    Features().write(folder / f"{fingerprint(hashes)}.safetensors", tensors)
+
+
 def teacher_views(
     teacher: Classifier, settings: Settings, data: TrainingData, caches: Sequence[Path], progress: Progress
 ) -> Views:
@@ -50,17 +55,18 @@ def teacher_views(
     with seeded(0, device):
         noise = teacher.pool(torch.rand(2, *data.input_shape, device=device))
     probe = network.normalise(noise)
-    encoder, size = (
-        Frozen(network.backbone, precision, probe),
-        min(chunk_size(probe), 128 if device.type == "cuda" else 8),
-    )
+    encoder = Frozen(network.backbone, precision, probe)
+    size = min(chunk_size(probe), 128 if device.type == "cuda" else 8)
 
     def features(name: str, images: ImageSet, view: Callable[[Tensor], Tensor], most: int | None = None) -> Tensor:
         with seeded(0, device):  # what the view does to fixed images stands for its settings and its code
             effect = (16 * network.normalise(view(noise.clone()))).round().sum((1, 2)).tolist()
         home = Path("features", fingerprint(key, effect))
         hashes = np.concatenate([content_hashes(shard.numpy()) for shard in images.shards])[:most].tolist()
-        known = _kept([folder / home for folder in caches], set(hashes))
+        kept, borrowed = (_kept([folder / home for folder in part], set(hashes)) for part in (caches[:1], caches[1:]))
+        if borrowed := {digest: row for digest, row in borrowed.items() if digest not in kept}:
+            _keep(caches[0] / home, [*borrowed], torch.stack([*borrowed.values()]))
+        known = kept | borrowed
         missing = list({digest: index for index, digest in enumerate(hashes) if digest not in known}.values())
         group.wait_for_all()
         mine = missing[group.rank() :: group.size()]
@@ -76,15 +82,8 @@ def teacher_views(
                     whole = torch.cat(pixels + pixels[:1] * (size - len(pixels)))
                     parts.append(encoder(network.normalise(whole))[: len(chunk)].bfloat16())
                     advance(len(chunk))
-                own = [hashes[index] for index in indices]
-                tensors = {"hashes": torch.tensor(own), "features": torch.cat(parts)}
-                Features().write(caches[0] / home / f"{fingerprint(own)}.safetensors", tensors)
+                _keep(caches[0] / home, [hashes[index] for index in indices], torch.cat(parts))
         group.wait_for_all()
-        if borrowed := {
-            digest: known[digest] for digest in known.keys() - _kept([caches[0] / home], set(known)).keys()
-        }:
-            tensors = {"hashes": torch.tensor([*borrowed]), "features": torch.stack([*borrowed.values()])}
-            Features().write(caches[0] / home / f"{fingerprint(sorted(borrowed))}.safetensors", tensors)
         known = _kept([caches[0] / home], set(hashes))
         return torch.stack([known[digest] for digest in hashes]).to(device)
 

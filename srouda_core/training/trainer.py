@@ -1,6 +1,5 @@
 """Builds the teacher and the student for their settings, and trains each into a folder."""
 
-import logging
 import math
 import shutil
 from collections.abc import Callable
@@ -14,22 +13,20 @@ from torch import Tensor
 
 from ..attacks.threat import Threat
 from ..config.choices import Choices
-from ..config.names import OWN_BACKBONES
 from ..config.schema import Settings
 from ..data.prepared import TrainingData
 from ..files import fingerprint, locked, remove, replacing
 from ..hardware import describe, pick_device, seeded
 from ..methods.base import Method, Setup, method_class
-from ..methods.strangers import DETECTOR_STEPS, OutlierExposure, far_from_every_class
 from ..methods.table import STUDENTS, TEACHERS
-from ..methods.views import FeatureViews, PixelViews, Views
+from ..methods.views import PixelViews, Views
 from ..models.backbones import usable_resolution
 from ..models.checkpoint import read_checkpoint, save_model
-from ..models.classifier import Architecture, Classifier
+from ..models.classifier import Classifier
 from ..progress import Progress
 from ..records import prefixed
-from . import group
-from .building import FROM_SCRATCH, new_model
+from . import group, strangers
+from .building import new_model
 from .calibration import calibrate
 from .features import teacher_views
 from .loop import Loop
@@ -37,7 +34,6 @@ from .records import History, Snapshot
 from .sampler import derived_seed
 from .signs import teachers_agreement
 
-FEWEST_STRANGERS = 0.005
 POOLED_ONCE = 64  # the largest resolution at which a pooled copy of the images is kept
 WIDEST_DEAD_ZONE = 0.25  # at each end, so that half of the range is always left
 
@@ -59,7 +55,7 @@ class Trainer:
         def train(work: Path) -> tuple[Classifier, History]:
             settings = self.settings.pretrain
             teacher = new_model(self.settings, self.data, for_teacher=True)
-            views = teacher_views(teacher, self.settings, self.data, [self.cache, *self.other_caches], self.progress)
+            views = self._views(teacher)
             method = method_class(TEACHERS[settings.method])(
                 Setup(self.settings, self._data_for(teacher), teacher, views)
             )
@@ -76,11 +72,8 @@ class Trainer:
             entry, steps = STUDENTS[self.settings.self_train.method], self.settings.self_train.steps
             if entry is None:
                 return teacher, History()
-            kind, views = (
-                method_class(entry),
-                teacher_views(teacher, self.settings, self.data, [self.cache, *self.other_caches], self.progress),
-            )
-            strangeness, notes = self._strangers(views) if kind.learns_strangers else (None, [])
+            kind, views = method_class(entry), self._views(teacher)
+            strangeness = self._strangeness(views) if kind.learns_strangers else None
             method = self._student_method(kind, views, strangeness, work)
             count = self.settings.self_train.snapshots
             due = {round(steps * number / count) for number in range(1, count + 1)}
@@ -92,12 +85,18 @@ class Trainer:
                     Snapshot(step=done).write(work / "snapshots" / f"{done:09d}.safetensors", tensors)
 
             history = self._loop("self-train", method, steps, work).run(snapshot)
-            history.notes[:0] = notes
+            history.notes[:0] = [] if strangeness is None else [strangers.note(strangeness)]
             if self.settings.self_train.calibrate:
                 calibrate(method, self.data.target, strangeness)
             return method.student, history
 
         self._train_into(folder / "model.safetensors", train)
+
+    def _views(self, teacher: Classifier) -> Views:
+        return teacher_views(teacher, self.settings, self.data, [self.cache, *self.other_caches], self.progress)
+
+    def _strangeness(self, views: Views) -> Tensor | None:
+        return strangers.find(views, self.settings, self._data_for(views.classifier), self.progress)
 
     def _data_for(self, *models: Classifier) -> TrainingData:
         """Pooling images at every step would cost a small network more than its own passes."""
@@ -106,33 +105,6 @@ class Trainer:
             return self.data
         source, target = (images.pooled(models[0].pool) for images in (self.data.source, self.data.target))
         return replace(self.data, source=source, target=target)
-
-    def _strangers(self, views: Views) -> tuple[Tensor | None, list[str]]:
-        """None where there are none, and what to tell the user."""
-        settings, data = self.settings, self.data
-        if not settings.self_train.strangers or data.source.labels is None:
-            return None, []
-        if isinstance(views, FeatureViews) and views.classifier.architecture.backbone not in OWN_BACKBONES:
-            found = far_from_every_class(
-                views.source_features, data.source.labels, views.target_features, len(data.classes)
-            )
-        elif (
-            isinstance(views, PixelViews)
-            and max(settings.pretrain.steps, settings.self_train.steps) >= DETECTOR_STEPS / 2
-        ):
-            side = min(views.classifier.architecture.resolution, POOLED_ONCE)
-            detector = Classifier(Architecture("convnet", side, 0, (*data.classes, ""), data.input_shape))
-            quick = settings.model_copy(update={"pretrain": settings.pretrain.model_copy(update=FROM_SCRATCH)})
-            method = OutlierExposure(Setup(quick, self._data_for(detector, views.classifier), detector, views))
-            Loop("strangers", method, DETECTOR_STEPS, settings.seed, settings.precision, reporter=self.progress).run()
-            found = method.strangeness()
-        else:
-            return None, []
-        if (share := float(found.mean())) < FEWEST_STRANGERS:
-            return None, []
-        note = f"Strangers: {share:.0%} of the target looks like no source class. The student learns to decline it."
-        self.progress.note(note, logging.INFO)
-        return found, [note]
 
     def _student_method(self, kind: Any, views: Views, strangeness: Tensor | None, work: Path) -> Any:
         settings, wanted, teacher = self.settings, self.settings.model, views.classifier

@@ -19,13 +19,14 @@ CENSUS = 4096  # target images by which the classes' shares are judged; their or
 SELDOM = 0.5  # of an even share
 MOST_BORROWED = 0.5
 LOWEST_OFFSET = -4
-UNSURE = 0.9
+UNSURE = 0.9  # the share of a stranger's label that is spread evenly
+MOSTLY = 0.75  # the strangeness from which an image is attacked as a stranger
 
 
 def _towards_error(logits: Tensor, labels: Tensor) -> Tensor:
     """An image with a label is pushed away from it, and a stranger towards any."""
     certainty, classes = labels.max(1)
-    is_stranger = certainty < 1 - UNSURE * (1 - 1 / labels.shape[1]) * 0.75
+    is_stranger = certainty < 1 - MOSTLY * UNSURE * (1 - 1 / labels.shape[1])
     return torch.where(is_stranger, logits.log_softmax(1).amax(1), log_odds_against(logits, classes))
 
 
