@@ -135,22 +135,24 @@ def files_below(path: Path) -> list[Path]:
 
 
 @cache
-def _syntax(file: Path) -> ast.Module:
-    return ast.parse(file.read_bytes(), optimize=2)  # which drops docstrings
+def _studied(file: Path) -> tuple[str, list[Path]]:
+    """A module's fingerprint, and the modules of the core that it imports."""
+    syntax, imported = ast.parse(file.read_bytes(), optimize=2), []  # which drops docstrings
+    for node in ast.walk(syntax):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            home = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            imported += [home.with_suffix(".py"), *(home / f"{alias.name}.py" for alias in node.names)]
+    return fingerprint(ast.dump(syntax)), [each for each in dict.fromkeys(imported) if each.is_file()]
 
 
 def code_files(*modules: str) -> list[Path]:
     """The named modules of the core, and those that they import, however indirectly."""
     found = [CORE.joinpath(*module.split(".")).with_suffix(".py") for module in modules]
     for file in found:
-        for node in ast.walk(_syntax(file)):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                home = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-                imported = [home.with_suffix(".py"), *(home / f"{alias.name}.py" for alias in node.names)]
-                found += [each for each in imported if each not in found and each.is_file()]
+        found += [each for each in _studied(file)[1] if each not in found]
     return sorted(found)
 
 
 def code_fingerprint(*modules: str) -> str:
     """Blind to comments, to layout, and to further lines in the table of methods."""
-    return fingerprint([ast.dump(_syntax(file)) for file in code_files(*modules) if file != METHOD_TABLE])
+    return fingerprint([_studied(file)[0] for file in code_files(*modules) if file != METHOD_TABLE])

@@ -24,7 +24,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _fresh(monkeypatch, tmp_path):
+def _fresh(monkeypatch, tmp_path, request):
+    if not request.node.get_closest_marker("draws"):  # plots would take a third of a short run
+        monkeypatch.setattr("srouda_core.reporting.figures._svg", lambda *_: "<svg/>")
     torch.manual_seed(0)
     torch.backends.cudnn.deterministic = True  # as the command line has it
     monkeypatch.chdir(tmp_path)

@@ -87,6 +87,7 @@ def labelled(tmp_path):
     return write_digit_folder(tmp_path / "labelled", 0, "0123456789", 8)
 
 
+@pytest.mark.draws
 def test_predict_evaluate_the_report_and_onnx_decline_alike(wary, labelled):
     import onnxruntime
 

@@ -186,7 +186,6 @@ def test_run_repeats_only_the_stages_that_a_section_affects(folders, monkeypatch
     for name, stage in STAGES.items():
         counted = replace(stage, work=lambda *arguments, stage=stage: (ran.append(stage.name), stage.work(*arguments)))
         monkeypatch.setitem(STAGES, name, counted)
-    monkeypatch.setattr("srouda_core.reporting.page.figures_of", lambda _: {})
     settings = QUICK_SETTINGS | {"effort": 0.001, "pretrain.steps": None, "pretrain.frozen": False}
     adapt(*folders, settings=settings)
     for key, value, first in map(CHANGES.get, sections):

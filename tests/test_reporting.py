@@ -63,6 +63,7 @@ def test_small_differences_are_called_noise(evaluation):
     assert "spread" in Result("t", "c", [evaluation, with_fallen(evaluation, 60)]).against(reference)
 
 
+@pytest.mark.draws
 def test_several_rows_are_plotted_over_their_time(evaluation, tmp_path):
     names = ["brief", "$middle$", "srouda"]
     results = [Result("t", name, [with_fallen(evaluation, 10 * number)]) for number, name in enumerate(names)]

@@ -38,6 +38,7 @@ def test_a_second_run_repeats_nothing_and_a_new_attack_no_training(quick_run):
     assert "checks:" in output and "train:" not in output and list(metrics_of(Path("out"))["attacks"]) == ["fgsm"]
 
 
+@pytest.mark.draws
 def test_without_labels_nothing_is_called_accuracy(quick_run, tmp_path):
     output = quick_run(target=write_digit_folder(tmp_path / "cameras", 300, ["cam1", "cam2"]))
     metrics, page = metrics_of(Path("out")), Path("out/report.html").read_text()
@@ -59,6 +60,7 @@ def test_evaluating_on_the_training_folder_leaves_its_training_images_out(quick_
     )
 
 
+@pytest.mark.draws
 def test_users_text_stays_text(quick_run, tmp_path):
     source, target = (
         write_digit_folder(tmp_path / name, start, HOSTILE[:2]) for name, start in (("<b>", 0), ("=t", 300))
@@ -77,6 +79,7 @@ def test_users_text_stays_text(quick_run, tmp_path):
     )
 
 
+@pytest.mark.draws
 def test_five_hundred_classes_give_a_small_report(quick_run):
     for index in range(1500):
         folder = Path("many", f"class {index % 500}")

@@ -92,6 +92,7 @@ def test_links_count_once_and_names_need_not_be_utf8():
     assert sorted(row.name for row in folder_table(Path("root"), (), Notes()).rows) == ["caf\\xe9", "cat", "dog"]
 
 
+@pytest.mark.draws
 def test_a_run_takes_names_that_are_not_utf8():
     names = [os.fsdecode(name) for name in (b"z\xe9ro", b"one", b"two")]
     source, target = (
