@@ -28,7 +28,7 @@ data:
   protocol: inductive  # transductive trains on the whole target, without labels, and tests on all of it
 
 evaluate:
-  attacks: [pgd20]  # fgsm, pgd10, pgd20 or any pgdN, cw, apgd-short, apgd, square, autoattack
+  attacks: [pgd20]  # fgsm, pgd10, pgd20 or any pgdN, cw, apgd-short, apgd, square-short, square, autoattack
   norm: null  # null is the training norm
   eps: null  # null is the training budget
   step: 0.25  # of PGD and CW, as a share of eps

@@ -34,6 +34,7 @@ BUDGETS = {
     "autoattack": Budget(100, 9, True, STANDARD_QUERIES),
     "apgd": Budget(100),
     "apgd-short": Budget(20, 3),
+    "square-short": Budget(queries=100),
     "square": Budget(queries=STANDARD_QUERIES),
 }
 

@@ -43,7 +43,7 @@ DOMAINS = (
 NAMED_PREFIX = "named:"
 OWN_BACKBONES = ("convnet", "boxnet", "dtn", "lenet", "conv_bn_pool_2")
 MAX_ATTACK_STEPS = 10_000
-ATTACKS = ("fgsm", "cw", "apgd-short", "apgd", "square", "autoattack")  # beside pgdN
+ATTACKS = ("fgsm", "cw", "apgd-short", "apgd", "square-short", "square", "autoattack")  # beside pgdN
 FIGURES = ("clean", "worst case", "certified", "h-score")  # that can be required, beside the attacks
 
 Norm = Literal["linf", "l2"]

@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 
 from ..attacks.ascent import cross_entropy, input_gradient
-from ..attacks.ensemble import Budget
 from ..attacks.threat import Threat
 from ..hardware import chunk_size, full_precision
 from .records import Check
 from .trial import Trial
 
-SQUARE_QUERIES = 100
 # Random starts flip a few borderline images either way.
 SLACK_SHARE, SLACK_IMAGES = 0.02, 2
 ZERO_GRADIENT_SHARE = 0.1
@@ -27,15 +25,6 @@ class Checks(NamedTuple):
 
 def _verdict(passed: object, claim: str, detail: str, meaning: str) -> Check:
     return Check(passed=bool(passed), claim=claim, detail=detail if passed else f"{detail} {meaning}")
-
-
-def _without_gradients(trial: Trial, threat: Threat, among: Tensor) -> Tensor:
-    robust = among.clone()
-    for rows in trial.chunks(among.nonzero().flatten()) if threat.eps else ():
-        images, labels = trial.pixels(rows), trial.labels[rows]
-        found = trial.attacker.ensemble(Budget(queries=SQUARE_QUERIES), images, labels.to(trial.device), threat)
-        robust[rows] = trial.judge(rows, found, threat) == labels
-    return robust
 
 
 def _zero_gradient_share(trial: Trial, rows: Tensor) -> float:
@@ -82,8 +71,7 @@ def _coverage(trial: Trial) -> Check:
 def run_checks(trial: Trial, threat: Threat, sample: int) -> Checks:
     rows = trial.rows[:sample]
     correct, slack = trial.correct[rows], max(SLACK_IMAGES, SLACK_SHARE * len(rows))
-    survivors = {name: trial.robust(name, threat, correct) for name in ("fgsm", "pgd10", "pgd40")}
-    survivors["square"] = _without_gradients(trial, threat, correct)
+    survivors = {name: trial.robust(name, threat, correct) for name in ("fgsm", "pgd10", "pgd40", "square-short")}
     count = {name: int(robust.sum()) for name, robust in survivors.items()}
     huge = threat.at(threat.diameter(trial.pixels(rows[:1]).numel()))
     left = int(trial.robust("pgd40", huge, correct).sum())
@@ -97,7 +85,7 @@ def run_checks(trial: Trial, threat: Threat, sample: int) -> Checks:
     verdicts = {
         "more_steps": no_weaker("pgd40", "pgd10", "More steps do no worse than fewer"),
         "pgd_beats_fgsm": no_weaker("pgd10", "fgsm", "PGD does no worse than FGSM"),
-        "gradient_free": no_weaker("pgd10", "square", "A gradient-free attack does not beat PGD"),
+        "gradient_free": no_weaker("pgd10", "square-short", "A gradient-free attack does not beat PGD"),
         "huge_eps": _verdict(
             left <= slack,
             "A huge ε leaves nothing",

@@ -24,6 +24,7 @@ SAMPLE_SEED = 0
 EXAMPLES = 8
 # So much of a sample, broken by another attack alone, makes that attack run on all images.
 CLEARLY_MORE_SHARE, CLEARLY_MORE_IMAGES = 0.01, 2
+INCLUDES = {"apgd": ["apgd-short"], "square": ["square-short"], "autoattack": ["apgd-short", "square-short", "square"]}
 
 
 class Example(NamedTuple):
@@ -65,17 +66,19 @@ def _escalate(trial: Trial, threat: Threat, worst: Tensor, checks: Checks, done:
     """Takes the checks' finds out of `worst`, and runs on all images each attack that found clearly more."""
     size, escalated = len(checks.robust["pgd40"]), []
     clearly = max(CLEARLY_MORE_IMAGES, CLEARLY_MORE_SHARE * size)
-    for name in ("pgd40", "fgsm", "pgd10", "apgd-short", "square"):
-        if name == "apgd-short" and {name, "apgd", "autoattack"} & {*done}:
+    covered = {*done, *(name for whole in done for name in INCLUDES.get(whole, ()))}
+    for name in ("pgd40", "fgsm", "pgd10", "apgd-short", "square-short"):
+        if name not in checks.robust and name in covered:
             continue
         sample = checks.robust[name] if name in checks.robust else trial.robust(name, threat, worst[:size])
         found = int((worst[:size] & ~sample).sum())
         worst[:size] &= sample
-        # The checks' Square is short. Where there is no gradient, nothing but the whole one can give a figure.
-        is_blind = name == "square" and not checks.verdicts["gradients"].passed and bool(worst.any())
-        if (found >= clearly or is_blind) and name not in done and (name != "square" or "autoattack" not in done):
+        if found >= clearly and name not in covered:
             worst &= trial.robust(name, threat, worst, shown=True)
             escalated.append(name)
+    if not checks.verdicts["gradients"].passed and "square" not in covered and worst.any():
+        worst &= trial.robust("square", threat, worst, shown=True)  # nothing else can give a figure
+        escalated.append("square")
     return escalated
 
 

@@ -45,6 +45,6 @@ thumbnails:  # the same for photos of up to 64 px, which both networks enlarge
 
 certified:  # a network that suits interval bounds learns from scratch, whatever the teacher
   self_train:
-    {backbone: boxnet, steps: 12000, batch: 64, optimiser: adamw, lr: 5e-3, backbone_lr: 1, usual_images: [1000, 100000],
-     eps_margin: 0.02, eps_warmup: 0.3, dead_zone: 1, distil: 0, borrow: 0, rehearse: 0.01,
+    {backbone: boxnet, steps: 8000, batch: 64, optimiser: adamw, lr: 1.5e-3, backbone_lr: 1, usual_images: [1000, 100000],
+     eps_margin: 0.015, eps_warmup: 0.3, dead_zone: 1, distil: 0, borrow: 0, rehearse: 0.01,
      augment: {rotate: 6, zoom: 0.06, stretch: 0.06, shear: 0.1, shift: 0.05, warp: 0.025}}
