@@ -268,3 +268,12 @@ def test_the_fast_layout_has_the_right_gradients_in_bf16_on_maps_of_every_size(k
         gradients = (torch.autograd.grad(each.square().sum(), [maps, layer.weight]) for each in outputs)
         for rough, exact in zip(*gradients, strict=True):
             assert (rough - exact).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_a_pooled_threat_allows_just_what_the_whole_one_does(norm):
+    threat, images = Threat(0.2, norm), torch.full((4, 3, 8, 8), 0.5)
+    pooled = threat.pooled(8, 4)
+    offsets = pooled.eps * pooled.steepest(torch.randn(4, 3, 4, 4), images[..., :4, :4])
+    assert threat.length(F.interpolate(offsets, 8)).flatten().tolist() == pytest.approx([0.2] * 4)
+    assert (pooled.length(F.avg_pool2d(threat.random_offsets(images), 2)) <= pooled.eps).all()

@@ -185,3 +185,12 @@ def test_next_month(quick_run, folders):
     assert "needs labelled" in cli("evaluate", *options, status=2)
     assert "would replace the input" in quick_run("--from", "january/model.safetensors", out="january", status=2)
     assert next(predict("february/model.safetensors", flat)).nearest in new.model.classes
+
+
+def test_an_earlier_model_saves_steps_unless_the_threat_is_new(quick_run):
+    def steps(out, *options):
+        quick_run("--set=self_train.steps=null", "--effort", 0.025, *options, out=out)
+        return read_checkpoint(Path(out, "model.safetensors")).record.setting("self_train.steps")
+
+    cold, start = steps("cold"), ["--from", "cold/model.safetensors"]
+    assert steps("warm", *start) < cold / 5 and steps("wider", *start, "--set=eps=0.1") == cold

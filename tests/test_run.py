@@ -251,3 +251,13 @@ def test_any_record_of_a_checkpoint_opens_or_is_called_damaged(trained, data, va
     with suppress(UserError):
         model = load_model("any")
         assert model(torch.rand(2, *model.input_shape)).shape == (2, 10)
+
+
+def test_the_norm_travels_from_the_settings_to_the_report(quick_run):
+    assert "set one such as 0.5" in quick_run("--set=norm=l2", status=2)
+    assert "write 8/255" in quick_run("--set=evaluate.eps=8", status=2)
+    quick_run("--set=norm=l2", "--set=eps=1.5")
+    assert "L2 distance of 1.5" in Path("out/report.html").read_text()
+    for options, expected in [([], ["l2", 1.5]), (["--norm", "Linf"], ["linf", 8 / 255]), (["--eps", 2], ["l2", 2])]:
+        cli("evaluate", "--model", "out/model.safetensors", *options, "--out", "metrics.json")
+        assert [metrics_of(Path())[key] for key in ("norm", "eps")] == expected

@@ -1,6 +1,7 @@
 """Certified training: the student learns the teacher's labels for the worst logits that interval bounds allow."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...attacks.bounds import logit_bounds
+from ...data.augment import weakened
 from ...data.shards import Batch
 from ...hardware import chunk_size
 from ...models.intervals import Box
 from ..base import Batches, Setup, Step
 from .uda_at import UDAAT
 
+NARROW, WIDE = 0.05, 0.25  # between these budgets the margin and augmentation fade: a wide box is hard enough to fit
 MOST_KEPT = 2_000_000  # class probabilities
 
 
@@ -22,7 +25,11 @@ class Certified(UDAAT, replayable=True):
 
     def __init__(self, setup: Setup) -> None:
         self.known_labels: Tensor | None = None
-        super().__init__(setup)
+        chosen = setup.settings.self_train
+        share = min(1, max(0, (WIDE - setup.settings.eps) / (WIDE - NARROW)))
+        eased = {"eps_margin": share * chosen.eps_margin, "augment": weakened(chosen.augment, share)}
+        settings = setup.settings.model_copy(update={"self_train": chosen.model_copy(update=eased)})
+        super().__init__(replace(setup, settings=settings))
         target, device = setup.data.target, self.student.network.mean.device
         if len(target) * self.classes <= MOST_KEPT:  # the teacher never changes, and costs a third of a step
             chunks = torch.arange(len(target)).split(chunk_size(target.shards[0]))
