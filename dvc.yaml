@@ -114,7 +114,6 @@ stages:
       - srouda_core/training/muon.py
       - srouda_core/training/optimisers.py
       - srouda_core/training/records.py
-      - srouda_core/training/replay.py
       - srouda_core/training/sampler.py
       - srouda_core/training/signs.py
       - srouda_core/training/strangers.py
@@ -196,7 +195,6 @@ stages:
       - srouda_core/training/muon.py
       - srouda_core/training/optimisers.py
       - srouda_core/training/records.py
-      - srouda_core/training/replay.py
       - srouda_core/training/sampler.py
       - srouda_core/training/signs.py
       - srouda_core/training/strangers.py

@@ -276,9 +276,9 @@ def test_weights_of_the_robustness_library_load_and_strangers_are_refused():
 @pytest.mark.parametrize("assignments", [[], ["preset=paper"]])
 def test_a_step_on_the_gpu_never_waits_for_it(assignments):
     method = srouda("self_train.meta_every=1", *assignments)
-    loop = Loop("self-train", method, 1000, 0)
+    loop = Loop("self-train", method, 10, 0)
     with loop.running():
-        loop.advance(), loop.advance()
+        loop.advance()
         torch.cuda.set_sync_debug_mode("error")
         try:
             loop.advance()
@@ -298,30 +298,3 @@ def test_attacks_on_the_gpu_match_the_cpu(student, test_set):
         return (model(attack(model, images, labels, "pgd20", 0.06)).argmax(1) == labels).float().mean().item()
 
     assert robust("cuda") == pytest.approx(robust("cpu"), abs=0.02)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    "assignment",
-    [
-        "preset=paper",
-        "pretrain.frozen=true",
-        *(f"pretrain.method={name}" for name in TEACHERS),
-        *(f"self_train.method={name}" for name in STUDENTS),
-    ],
-)
-def test_replayed_steps_give_the_weights_of_plain_ones(monkeypatch, assignment):
-    assignments = [assignment, "pretrain.steps=9", "self_train.steps=9", "self_train.meta_every=2"]
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    replayed = train("replayed", *assignments)
-    assert len(replays) >= 8
-    monkeypatch.setattr(loop_module, "Replayer", lambda: None)
-    assert same_weights(replayed, train("plain", *assignments))
-
-
-def test_a_new_method_is_not_replayed_unless_it_says_so():
-    class Variant(SRoUDA):
-        pass
-
-    assert SRoUDA.replayable and not Variant.replayable

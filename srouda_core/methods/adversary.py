@@ -19,7 +19,7 @@ REVIEW_STEPS = 7
 # Overfitted: a longer attack breaks most of the images that the training attack leaves, and those are many.
 OVERFITTING_GAP, OVERFITTING_RATIO = 0.25, 0.5
 WIDEST = 3  # times eps
-WARM_UP_STAIRS = 10  # a GPU records a step anew for each
+WARM_UP_STAIRS = 10
 
 
 class LiveAttack:

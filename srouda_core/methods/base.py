@@ -1,9 +1,9 @@
 """What a method declares, and what the training loop hands it."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -66,11 +66,6 @@ class Method(nn.Module):
     """Keeps all its state in `state_dict`, and draws random numbers from torch's global generator only."""
 
     streams: dict[str, Stream]
-    replayable: ClassVar[bool] = False
-
-    def __init_subclass__(cls, replayable: bool = False) -> None:
-        """A GPU records the steps of a `replayable` method, and skips its Python. No class inherits this promise."""
-        cls.replayable = replayable
 
     def trainables(self) -> dict[str, Trainable]:
         raise NotImplementedError
@@ -78,10 +73,6 @@ class Method(nn.Module):
     def update(self, batches: Batches, step: Step) -> None:
         """One training step. It must not make the host wait for the device."""
         raise NotImplementedError
-
-    def course(self, step: Step) -> Hashable:
-        """Of a replayable method: every Python value that `update` reads and that changes during training."""
-        return None
 
     def review(self, batches: Batches, step: Step) -> None:
         """Runs before each step; the place for occasional work that reads values back from the device."""

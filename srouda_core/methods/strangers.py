@@ -4,7 +4,6 @@ Both ways judge an image together with its neighbours, and both stand down where
 """
 
 import math
-from collections.abc import Hashable
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +75,7 @@ def made_up_outliers(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return outliers, counts
 
 
-class OutlierExposure(ERM, replayable=True):
+class OutlierExposure(ERM):
     """A network with one more class, for made-up outliers. A teacher that has adapted takes strangers for its own."""
 
     familiar: Tensor
@@ -119,9 +118,6 @@ class OutlierExposure(ERM, replayable=True):
             with torch.no_grad(), evaluating(self.views.net):
                 labels = torch.cat([self.views.net(part) for part in self.views.target(batch).split(DETECTOR_BATCH)])
             self.familiar, self.familiar_labels = self.model.pooled(batch.images), labels.argmax(1)
-
-    def course(self, step: Step) -> Hashable:
-        return len(self.familiar)
 
     def update(self, batches: Batches, step: Step) -> None:
         images, labels = self.model.pooled(batches["source"].images).clone(), batches["source"].true_labels.clone()

@@ -1,6 +1,5 @@
 """What every method of the second stage has: a student, its adversary, and the teacher's labels."""
 
-from collections.abc import Hashable
 from typing import ClassVar
 
 import torch
@@ -62,9 +61,6 @@ class Student(Method):
         with torch.no_grad(), evaluating(self.views.net):
             logits: Tensor = self.views.net(self.views.target(target))
         return logits.softmax(1) if self.settings.soft_labels else one_hot(logits.argmax(1), logits)
-
-    def course(self, step: Step) -> Hashable:
-        return self.adversary.ascent(step, self.adversary.steps)
 
     def review(self, batches: Batches, step: Step) -> None:
         if self.adversary.is_due(step):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import DivergedError
 from ..hardware import pick_device, pick_precision, seed_device, seeded
-from ..methods.base import Batches, Losses, Method
+from ..methods.base import Losses, Method
 from ..models.classifier import computing_in
 from ..models.layout import fast_layout
 from ..progress import LOGGED, Progress
@@ -19,7 +19,6 @@ from ..records import prefixed, under
 from . import group
 from .optimisers import ScheduledOptimiser
 from .records import History, TrainingState
-from .replay import Replayer
 from .sampler import Sampler, derived_seed
 
 CURVE_POINTS = 50
@@ -52,8 +51,6 @@ class Loop:
             for key, stream in method.streams.items()
         }
         self.index, self.progress = 0, torch.zeros((), device=self.device)
-        self.replayer = Replayer() if method.replayable and self.device.type == "cuda" and group.size() == 1 else None
-        self._losses: Losses = {}
         self.history = History(steps=steps)
         self._pending: dict[str, list[Tensor]] = {}
         self._statistics = [buffer for key, buffer in method.named_buffers() if ".running_" in key]
@@ -62,8 +59,9 @@ class Loop:
         chosen = self.optimisers[optimiser]
         torch.stack(list(losses.values())).sum().backward()
         group.average_([parameter.grad for parameter in chosen.parameters if parameter.grad is not None])
-        chosen.step()
-        self._losses |= {f"{optimiser} {name}": loss.detach() for name, loss in losses.items()}
+        chosen.step(self.index, self.steps)
+        for name, loss in losses.items():
+            self._pending.setdefault(f"{optimiser} {name}", []).append(loss.detach())
 
     def average(self, value: Tensor) -> Tensor:
         group.average_([value])
@@ -86,20 +84,10 @@ class Loop:
             for key, stream in self.method.streams.items()
         }
         self.progress.fill_(self.index / self.steps)
-        for optimiser in self.optimisers.values():
-            optimiser.set_rate(self.index, self.steps)
         self.method.review(batches, self)
-        course = self.method.course(self)
-        losses = self.replayer(course, self._update, batches) if self.replayer else self._update(batches)
-        for name, loss in losses.items():
-            self._pending.setdefault(name, []).append(loss)
+        self.method.update(batches, self)
         group.average_(self._statistics)
         self.index += 1
-
-    def _update(self, batches: Batches) -> Losses:
-        self._losses = {}
-        self.method.update(batches, self)
-        return self._losses
 
     def run(self, after_step: Callable[[int], None] = lambda _done: None) -> History:
         """Trains to the last step, from the saved state if there is one, and returns the history."""

@@ -1,6 +1,6 @@
 """Muon (Jordan et al. 2024): momentum with its singular values evened out, so that rare directions learn too.
 
-torch.optim.Muon takes no convolution kernels, and no rate that lives on the device.
+torch.optim.Muon takes no convolution kernels.
 """
 
 from collections import defaultdict
@@ -49,7 +49,7 @@ class Muon(torch.optim.Optimizer):
             for weights in alike.values():
                 self._move(weights, group["lr"])
 
-    def _move(self, weights: list[Tensor], rate: Tensor | float) -> None:
+    def _move(self, weights: list[Tensor], rate: float) -> None:
         # With its input channels last, a channels-last kernel flattens to a matrix without a copy.
         shape = weights[0].movedim(1, -1).shape
         directions = weights[0].new_empty((len(weights), *shape), dtype=self.precision)

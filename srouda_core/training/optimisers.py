@@ -29,11 +29,10 @@ class ScheduledOptimiser:
         named = [pair for module in trainable.modules for pair in module.named_parameters() if pair[1].requires_grad]
         backbone = [parameter for name, parameter in named if "backbone." in name]
         other = [parameter for name, parameter in named if "backbone." not in name]
-        self.parameters, on_gpu = [*backbone, *other], named[0][1].is_cuda
+        self.parameters = [*backbone, *other]
 
         def group(parameters: list[Any], share: float) -> dict[str, Any]:
-            # A replayed step reads its rate from the device.
-            return {"params": parameters, "share": share, "lr": named[0][1].new_zeros(()) if on_gpu else 0.0}
+            return {"params": parameters, "share": share, "lr": settings.lr}
 
         self.optimisers: list[torch.optim.Optimizer] = []
         if settings.optimiser == "muon":
@@ -46,7 +45,7 @@ class ScheduledOptimiser:
             self.optimisers.append(torch.optim.SGD(groups, momentum=0.9, nesterov=True, **options))
         else:
             kind = torch.optim.Adam if settings.optimiser == "adam" else torch.optim.AdamW
-            self.optimisers.append(kind(groups, capturable=on_gpu, **options))
+            self.optimisers.append(kind(groups, **options))
         self._owners = {
             parameter: optimiser
             for optimiser in self.optimisers
@@ -54,14 +53,10 @@ class ScheduledOptimiser:
             for parameter in each["params"]
         }
 
-    def set_rate(self, index: int, steps: int) -> None:
+    def step(self, index: int, steps: int) -> None:
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
-                rate = self.settings.lr * group["share"] * rate_share(self.settings.schedule, index, steps)
-                group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
-
-    def step(self) -> None:
-        for optimiser in self.optimisers:
+                group["lr"] = self.settings.lr * group["share"] * rate_share(self.settings.schedule, index, steps)
             optimiser.step()
             optimiser.zero_grad()
 

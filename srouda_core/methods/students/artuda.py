@@ -8,7 +8,7 @@ from ..losses import DomainCritic, kl_divergence, warm_up
 from ..student import Student
 
 
-class ARTUDA(Student, replayable=True):
+class ARTUDA(Student):
     defaults = {"kl": 1}
 
     def __init__(self, setup: Setup) -> None:

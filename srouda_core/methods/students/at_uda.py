@@ -7,7 +7,7 @@ from ..student import Student
 from ..teachers.mdd import Disparity
 
 
-class ATUDA(Student, replayable=True):
+class ATUDA(Student):
     reads = ("target", "source")
 
     def __init__(self, setup: Setup) -> None:

@@ -1,6 +1,5 @@
 """Certified training: the student learns the teacher's labels for the worst logits that interval bounds allow."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ NARROW, WIDE = 0.05, 0.25  # between these budgets the margin and augmentation f
 MOST_KEPT = 2_000_000  # class probabilities
 
 
-class Certified(UDAAT, replayable=True):
+class Certified(UDAAT):
     sampling = "nearest"  # blur would add grey pixels, and it is those that a large ε can push either way
 
     def __init__(self, setup: Setup) -> None:
@@ -40,9 +39,6 @@ class Certified(UDAAT, replayable=True):
 
     def pseudo_labels(self, target: Batch) -> Tensor:
         return super().pseudo_labels(target) if self.known_labels is None else self.known_labels[target.indices]
-
-    def course(self, step: Step) -> Hashable:
-        return None
 
     def review(self, batches: Batches, step: Step) -> None:
         """There is no training attack to overfit."""

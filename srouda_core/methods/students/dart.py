@@ -36,7 +36,7 @@ class WithDomain(nn.Module):
         return torch.cat([logits, self.discriminator(features)], 1)
 
 
-class DART(AlignedSelfTraining, replayable=True):
+class DART(AlignedSelfTraining):
     defaults = {"lambda": 1}
 
     def __init__(self, setup: Setup) -> None:

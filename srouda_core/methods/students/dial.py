@@ -27,7 +27,7 @@ class DialTerms(nn.Module):
         return losses
 
 
-class DIAL(Student, replayable=True):
+class DIAL(Student):
     """The published method, with cross-entropy as its robust term. It never sees the target."""
 
     reads = ("source",)

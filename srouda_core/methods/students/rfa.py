@@ -32,7 +32,7 @@ def recording(backbone: nn.Module) -> Iterator[list[Tensor]]:
         yield activations
 
 
-class RFA(Student, replayable=True):
+class RFA(Student):
     needs_robust_model = True
     defaults = {"likeness": 1000}
 

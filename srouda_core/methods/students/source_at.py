@@ -6,7 +6,7 @@ from ..base import Batches, Step
 from ..student import Student
 
 
-class SourceAT(Student, replayable=True):
+class SourceAT(Student):
     reads = ("source",)
     starts_from_teacher = False
 

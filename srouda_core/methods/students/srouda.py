@@ -1,6 +1,5 @@
 """Meta self-training (Algorithm 1): the student learns from the teacher, and the teacher from how that went."""
 
-from collections.abc import Hashable
 from copy import deepcopy
 
 import torch
@@ -13,7 +12,7 @@ from ..losses import confident_cross_entropy
 from .uda_at import UDAAT
 
 
-class SRoUDA(UDAAT, replayable=True):
+class SRoUDA(UDAAT):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.teacher, self.pretrain = self.views.net, setup.settings.pretrain
@@ -25,16 +24,10 @@ class SRoUDA(UDAAT, replayable=True):
         student = [module for module in (self.student, self.projection) if module is not None]
         return {"student": Trainable(self.settings, student), "teacher": Trainable(teacher, [self.teacher])}
 
-    def gives_feedback(self, step: Step) -> bool:
-        return self.settings.meta != "none" and step.index % self.settings.meta_every == 0
-
-    def course(self, step: Step) -> Hashable:
-        return super().course(step), self.gives_feedback(step)
-
     def update(self, batches: Batches, step: Step) -> None:
         source, target, student = batches["source"], batches["target"], self.student.network
         adversarial, losses = self.adversarial_losses(batches, step)
-        if not self.gives_feedback(step):
+        if self.settings.meta == "none" or step.index % self.settings.meta_every:
             step.descend("student", losses)
             return
 

@@ -5,7 +5,7 @@ from ..teachers.mdd import Disparity
 from .dart import AlignedSelfTraining
 
 
-class TAROT(AlignedSelfTraining, replayable=True):
+class TAROT(AlignedSelfTraining):
     starts_from_teacher = False
     needs_robust_model = True
     defaults = {"alpha": 0.5}

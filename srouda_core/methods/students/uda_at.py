@@ -30,7 +30,7 @@ def _towards_error(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.where(is_stranger, logits.log_softmax(1).amax(1), log_odds_against(logits, classes))
 
 
-class UDAAT(Student, replayable=True):
+class UDAAT(Student):
     reads: ClassVar[tuple[str, ...]] = ("target",)
     learns_strangers = True
 

@@ -14,7 +14,7 @@ LARGEST_PRODUCT = 16_384
 RANDOM_WIDTH = 1024
 
 
-class CDAN(Alignment, replayable=True):
+class CDAN(Alignment):
     feature_map: Tensor
     class_map: Tensor
 

@@ -11,7 +11,7 @@ from ..losses import gaussian_kernel, mean_discrepancy, warm_up
 WIDTHS = tuple(2.0**power for power in range(-3, 2))
 
 
-class DAN(Alignment, replayable=True):
+class DAN(Alignment):
     def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         kernel = gaussian_kernel(torch.cat([source.features, target.features]), WIDTHS)
         return {"mmd": self.settings.alignment * warm_up(progress) * mean_discrepancy(kernel, len(source.features))}

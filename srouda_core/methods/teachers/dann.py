@@ -8,7 +8,7 @@ from ..base import Losses, Setup
 from ..losses import DomainCritic, warm_up
 
 
-class DANN(Alignment, replayable=True):
+class DANN(Alignment):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.critic = DomainCritic(self.width)

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from ..base import Batches, Method, Setup, Step, Stream, Trainable, class_weighted
 
 
-class ERM(Method, replayable=True):
+class ERM(Method):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.settings, self.views, self.net = setup.settings.pretrain, setup.teacher, setup.teacher.net

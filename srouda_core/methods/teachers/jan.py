@@ -12,7 +12,7 @@ from .dan import WIDTHS
 SIGMA = 0.92  # of the kernel on the predictions
 
 
-class JAN(Alignment, replayable=True):
+class JAN(Alignment):
     def discrepancy(self, source: Outputs, target: Outputs, progress: Tensor) -> Losses:
         features = gaussian_kernel(torch.cat([source.features, target.features]), WIDTHS)
         probabilities = torch.cat([source.logits, target.logits]).softmax(1)

@@ -32,7 +32,7 @@ class Disparity(nn.Module):
         return MARGIN * agree + disagree
 
 
-class MDD(Alignment, replayable=True):
+class MDD(Alignment):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.disparity = Disparity(self.width, self.classes, self.settings.alignment)
