@@ -104,6 +104,7 @@ stages:
       - srouda_core/models/frozen.py
       - srouda_core/models/intervals.py
       - srouda_core/models/layout.py
+      - srouda_core/models/relaxation.py
       - srouda_core/progress.py
       - srouda_core/records.py
       - srouda_core/training/building.py
@@ -185,6 +186,7 @@ stages:
       - srouda_core/models/frozen.py
       - srouda_core/models/intervals.py
       - srouda_core/models/layout.py
+      - srouda_core/models/relaxation.py
       - srouda_core/progress.py
       - srouda_core/records.py
       - srouda_core/training/building.py
@@ -254,6 +256,7 @@ stages:
       - srouda_core/models/frozen.py
       - srouda_core/models/intervals.py
       - srouda_core/models/layout.py
+      - srouda_core/models/relaxation.py
       - srouda_core/progress.py
       - srouda_core/records.py
       - srouda_core/training/records.py

@@ -44,15 +44,14 @@ def exact_margin(layers, image, eps, label, rival):
 @pytest.mark.parametrize("seed", range(4))
 def test_an_exact_solver_finds_no_counter_example_inside_a_certificate(seed):
     torch.manual_seed(seed)
-    layers, images, eps = [nn.Linear(4, 6), nn.Linear(6, 5), nn.Linear(5, 3)], torch.rand(10, 4), 0.03
+    layers, images, eps = [nn.Linear(4, 6), nn.Linear(6, 5), nn.Linear(5, 3)], torch.rand(10, 4), 0.02 * (1 + seed)
     for layer in layers:
         layer.weight.data.normal_()
     model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
     labels = model(images).argmax(1)
-    bounds, certified = (
-        logit_bounds(model, images, Threat(eps)).lowest_margins(labels),
-        certify(model, images, labels, eps),
-    )
+    box, certified = logit_bounds(model, images, Threat(eps)), certify(model, images, labels, eps)
+    bounds = torch.stack([box.tight_margins(labels, torch.full_like(labels, rival)) for rival in range(3)], 1)
+    assert (bounds >= box.lowest_margins(labels) - 1e-9).all() and (bounds > box.lowest_margins(labels) + 0.01).any()
     assert certified.any()
     for image, label, lowest, is_certified in zip(images, labels.tolist(), bounds, certified, strict=True):
         for rival in {0, 1, 2} - {label}:
@@ -96,6 +95,7 @@ def test_every_sampled_points_logits_lie_inside_the_bounds(build, eps, norm, see
     logits, box = model(threat.project_(image + noise, image)).double(), logit_bounds(model, image, threat)
     assert ((logits - box.centre).abs() <= box.radius).all()
     assert (logits[:, :1] - logits >= box.lowest_margins(torch.tensor([0]))).all()
+    assert (logits[:, 0] - logits[:, 1] >= box.tight_margins(torch.tensor([0]), torch.tensor([1]))).all()
 
 
 def test_a_linear_model_is_certified_just_where_the_closed_form_says():

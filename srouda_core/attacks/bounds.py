@@ -45,13 +45,23 @@ def logit_bounds(model: nn.Module, images: Tensor, threat: Threat) -> Box:
     return logits
 
 
+def _leads_all(logits: Box, labels: Tensor) -> Tensor:
+    """Intervals settle most classes at once. The others get tighter bounds, the nearest first, until one fails."""
+    leads = logits.lowest_margins(labels).nan_to_num(-torch.inf).scatter(1, labels[:, None], torch.inf)
+    holds = torch.ones_like(labels, dtype=torch.bool)
+    for least, rivals in zip(*(part.T for part in leads.sort(1)), strict=True):
+        if not (holds & (least <= 0)).any():
+            break
+        holds &= (least > 0) | (logits.tight_margins(labels, rivals) > 0)
+    return holds
+
+
 def proven(model: nn.Module, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
     outcomes = [labels.new_empty(0, dtype=torch.bool)]
     for start in range(0, len(images), size := chunk_size(images)):
         logits, own = logit_bounds(model, images[start : start + size], threat), labels[start : start + size]
         check_labels(own, logits.shape[1])
-        leads = logits.lowest_margins(own.to(logits.device)).to(own.device, torch.float32)
-        outcomes.append((leads > 0).sum(1) == logits.shape[1] - 1)
+        outcomes.append(_leads_all(logits, own.to(logits.device)).to(own.device))
     return torch.cat(outcomes)
 
 

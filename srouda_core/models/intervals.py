@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .relaxation import Link, Rule, lowest, through_relu, through_reshape, through_weights
+
 # Twice fp32's unit roundoff, which leaves room for the higher-order terms and for our own rounding in fp64.
 ROUNDOFF = 2.0**-23
 UNDERFLOW = 2.0**-120
@@ -37,6 +39,7 @@ class Box:
     radius: Tensor
     origin: Affine | None = None
     is_shared: bool = False  # with a view, so that an operation in place would have to change both
+    link: Link | None = None  # in fp64, for tighter bounds
 
     @classmethod
     def between(cls, low: Tensor, high: Tensor) -> Box:
@@ -74,6 +77,17 @@ class Box:
             error = (self.radius - inputs.radius @ weight.abs().T).clamp(min=0)
             spread = spread + error + error.gather(1, labels[:, None])
         return (self.centre.gather(1, labels[:, None]) - self.centre - spread).scatter(1, labels[:, None], 0)
+
+    def tight_margins(self, labels: Tensor, rivals: Tensor) -> Tensor:
+        """Of logits in fp64: the least by which each label leads one rival. It costs a backward pass."""
+        weights = (F.one_hot(labels, self.shape[1]) - F.one_hot(rivals, self.shape[1])).to(self.centre)
+        return (weights * self.centre).sum(1) + lowest(weights, self.radius, self.link)
+
+    def linked(self, rule: Rule, inputs: Box) -> Box:
+        """Rules work row by row."""
+        if self.is_sound and min(self.dim(), inputs.dim()) > 1 and len(self) == len(inputs):
+            self.link = Link(rule, inputs.radius, inputs.link)
+        return self
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -116,8 +130,13 @@ def _moved(function: Any, box: Box, *arguments: Any, **options: Any) -> Box:
     return Box(centre, radius, is_shared=True)
 
 
-def _view(function: Any, box: Box, *shape: Any) -> Box:
-    return _moved(Tensor.reshape, box, *shape)
+def _view(function: Any, box: Box, *shape: Any, **options: Any) -> Box:
+    moved = _moved(Tensor.reshape if function is Tensor.view else function, box, *shape, **options)
+    return moved.linked(partial(through_reshape, box.shape), box)
+
+
+def _relu(function: Any, box: Box) -> Box:
+    return _monotone(function, box).linked(partial(through_relu, box.centre, box.radius), box)
 
 
 def _monotone(function: Any, box: Box, *arguments: Any, **options: Any) -> Box:
@@ -144,7 +163,13 @@ def _weighted(function: Any, box: Box, weight: Tensor, bias: Tensor | None = Non
     radius = function(
         box.radius + box.rounding(terms) if box.is_sound else box.radius, weight.abs(), of_bias, *rest, **options
     )
-    return Box(centre, radius, Affine(replace(box), weight, bias) if function is F.linear else None)
+    outputs = Box(centre, radius, Affine(replace(box), weight, bias) if function is F.linear else None)
+
+    def layer(inputs: Tensor, weights: Tensor) -> Any:
+        return function(inputs, weights, None, *rest, **options)
+
+    has_rows = function is F.linear or box.dim() == 4
+    return outputs.linked(partial(through_weights, layer, weight, box.radius, radius), box) if has_rows else outputs
 
 
 def _normalised(
@@ -216,9 +241,10 @@ def _unchanged(function: Any, box: Box, *arguments: Any, **options: Any) -> Box:
 
 
 _RULES: dict[Callable[..., Box], str] = {
-    _moved: "flatten unflatten permute transpose squeeze unsqueeze flip expand repeat __getitem__",
-    _view: "view reshape",
-    _monotone: "relu relu6 hardtanh clamp clip max_pool2d adaptive_max_pool2d",
+    _moved: "unflatten permute transpose squeeze unsqueeze flip expand repeat __getitem__",
+    _view: "view reshape flatten",
+    _relu: "relu",
+    _monotone: "relu6 hardtanh clamp clip max_pool2d adaptive_max_pool2d",
     _averaged: "avg_pool2d adaptive_avg_pool2d mean sum",
     _weighted: "linear conv2d",
     _normalised: "batch_norm",
@@ -246,5 +272,5 @@ def _apply(name: str, function: Any, *arguments: Any, **options: Any) -> Box:
         return result
     if not isinstance(first, Box) or first.is_shared:
         raise UnboundedError(f"{name} in place, on a tensor that shares its memory")
-    first.centre, first.radius, first.origin = result.centre, result.radius, None
+    first.centre, first.radius, first.origin, first.link = result.centre, result.radius, None, result.link
     return first
