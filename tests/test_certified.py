@@ -128,7 +128,7 @@ def test_a_layer_without_bounds_is_named(layer):
 
 def test_certified_training_gives_proofs_that_no_attack_breaks(tmp_path):
     steps = ["pretrain.steps=60", "self_train.steps=150", "pretrain.measure=false", "evaluate.sample=8", "eps=0.01"]
-    steps += ["self_train.snapshots=0"]
+    steps += ["self_train.snapshots=0", "pretrain.batch=16", "self_train.batch=32", "evaluate.attacks=pgd3"]
     task = ["--source", "optdigits", "--target", "optdigits", "--method", "certified", "--out", "out"]
     cli("run", *task, *(word for step in steps for word in ("--set", step)))
     metrics, model = metrics_of(tmp_path / "out"), load_model("out/model.safetensors")

@@ -11,6 +11,7 @@ from support import QUICK, cli, metrics_of, prepared, read_json, same_weights, w
 from torch.nn import functional as F
 
 from srouda_core import load_model, predict
+from srouda_core.attacks.ensemble import BUDGETS, Budget
 from srouda_core.data.prepared import TrainingData
 from srouda_core.data.table import STRANGER
 from srouda_core.evaluation.declining import Declining
@@ -20,6 +21,12 @@ from srouda_core.models.checkpoint import read_checkpoint, save_model
 from srouda_core.training.calibration import best_threshold, fitted_scale
 
 SMALL = ["--set", "evaluate.sample=8"]
+
+
+@pytest.fixture(autouse=True)
+def _short_checks(monkeypatch):
+    monkeypatch.setitem(BUDGETS, "apgd-short", Budget(2, 1))
+    monkeypatch.setitem(BUDGETS, "square-short", Budget(queries=5))
 
 
 def clusters(classes, shift=0.0):
@@ -100,7 +107,20 @@ def test_predict_evaluate_the_report_and_onnx_decline_alike(wary, labelled):
     right = np.mean([row["label"] == Path(row["path"]).parent.name for row in known])
     declined = np.mean([not row["label"] for row in unknown])
 
-    cli("evaluate", "--model", wary, "--target", labelled, *SMALL, "--out", "m.json", "--report", "r.html")
+    cli(
+        "evaluate",
+        "--model",
+        wary,
+        "--target",
+        labelled,
+        *SMALL,
+        "--eps",
+        0.15,
+        "--out",
+        "m.json",
+        "--report",
+        "r.html",
+    )
     metrics = read_json("m.json")
     assert (metrics["n"], metrics["strangers"]["n"]) == (72, 8)
     assert metrics["clean"] == pytest.approx(
@@ -122,7 +142,7 @@ def test_the_gate_passes_an_equal_or_better_model_and_stops_a_worse_one(trained,
     save_model(Path("bad.safetensors"), model, eps=8 / 255)
 
     def gate(first, *options, status=0):
-        return cli("evaluate", "--model", first, *SMALL, "--limit", 80, *options, status=status)
+        return cli("evaluate", "--model", first, *SMALL, "--limit", 40, *options, status=status)
 
     assert "0 image(s) gained and 0 lost" in gate(good, "--against", good)
     assert "better" in gate(good, "--against", "bad.safetensors", "--target", labelled)

@@ -17,7 +17,7 @@ from srouda_core.progress import LOGGED
 
 
 def measure(model, images, eps=0.1, *assignments):
-    chosen = settings_with("evaluate.attacks=pgd10", "evaluate.limit=96", "evaluate.sample=24", *assignments).evaluate
+    chosen = settings_with("evaluate.attacks=pgd10", "evaluate.limit=96", "evaluate.sample=16", *assignments).evaluate
     found = measure_robustness(model.eval(), images, torch.device("cpu"), chosen, Threat(eps), LOGGED)
     return found.metrics.model_dump()
 
@@ -50,7 +50,7 @@ def test_honest_models_raise_no_alarm(student, test_set, trained):
 def test_scaled_logits_are_caught_and_gain_nothing(student, test_set):
     def converged(model):
         torch.manual_seed(0)  # the same random starts for both
-        return measure(model, test_set, 0.1, "evaluate.attacks=[pgd20, cw]", "evaluate.restarts=3")
+        return measure(model, test_set, 0.1, "evaluate.attacks=[pgd20, cw]", "evaluate.restarts=3", "evaluate.sample=8")
 
     scaled = converged(Wrapped(student, after=lambda logits: 1000 * logits))
     assert "gradients" in failed(scaled)

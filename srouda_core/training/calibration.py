@@ -5,7 +5,6 @@ Both rest on target images that the student did not train on, with the teacher's
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..attacks.verdict import exact_logits
 from ..data.shards import ImageSet
@@ -15,16 +14,24 @@ from ..models.classifier import evaluating
 
 FEWEST_JUDGED = 384  # training images make up the number for the threshold, where too few were held back
 SCALES = (-2.5, 2.5, 201)  # their logarithms; a unit normal prior steadies the fit on few images
+USUAL_VARIANCE = 1 / 16  # of being right, which weighs the Brier score against that prior
 STRANGERS_FROM = 0.02  # the share of the target from which the threshold is set between strangers and the rest
 NEEDLESS = 0.01  # the share of other images that may be declined where there are no strangers
 
 
 def fitted_scale(logits: Tensor, labels: Tensor) -> float:
-    """Temperature scaling (Guo et al. 2017), against class probabilities that are smoothed as Platt does."""
-    labels = labels.lerp(torch.full_like(labels, 1 / labels.shape[1]), 1 / (len(labels) + 2))
+    """Temperature scaling (Guo et al. 2017) of the best class's probability alone, against that which `labels` give it.
+
+    Fitted over all classes, the little that soft labels give to far ones would keep the confidence too low.
+    """
+    right = labels.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+
+    def loss(logarithm: Tensor) -> Tensor:
+        confidence = (logits * logarithm.exp()).softmax(1).amax(1)
+        return (confidence - right).square().sum() / (2 * USUAL_VARIANCE) + logarithm**2 / 2
+
     logarithms = torch.linspace(*SCALES, device=logits.device)
-    losses = [F.cross_entropy(logits * each.exp(), labels, reduction="sum") + each**2 / 2 for each in logarithms]
-    return float(logarithms[torch.stack(losses).argmin()].exp())
+    return float(logarithms[torch.stack([*map(loss, logarithms)]).argmin()].exp())
 
 
 def best_threshold(confidence: Tensor, strangeness: Tensor, classes: int) -> float:
