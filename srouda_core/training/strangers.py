@@ -22,7 +22,9 @@ FEWEST = 0.005  # of the target
 
 def note(strangeness: Tensor) -> str:
     share = float(strangeness.mean())
-    return f"Strangers: {share:.0%} of the target looks like no source class. The student learns to decline it."
+    return (
+        f"Strangers: {share:.0%} of the target looks like no source class. The student learns to decline those images."
+    )
 
 
 def _by_detector(views: PixelViews, settings: Settings, data: TrainingData, progress: Progress) -> Tensor:
