@@ -38,7 +38,7 @@ def trained(tmp_path_factory):
     """The folder of a short but real run, which the workers share."""
     base = tmp_path_factory.getbasetemp()
     out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained"
-    values = ["pretrain.steps=120", "self_train.steps=150", "pretrain.batch=24", "self_train.batch=32"]
+    values = ["pretrain.steps=180", "self_train.steps=150", "pretrain.batch=32", "self_train.batch=32"]
     values += ["pretrain.measure=false", "evaluate.sample=16", "self_train.snapshots=2"]
     with FileLock(out.with_suffix(".lock")):
         if not (out / "metrics.json").exists():

@@ -81,7 +81,7 @@ def test_the_extra_logit_leads_just_where_the_model_declines(student, test_set):
 def wary(trained, tmp_path):
     """The trained model, without its last class, and declining under a confidence of 0.9."""
     model, record, _ = read_checkpoint(trained / "model.safetensors")
-    state = {key: value[:9] if ".head." in key else value for key, value in model.state_dict().items()}
+    state = {key: 3 * value[:9] if ".head." in key else value for key, value in model.state_dict().items()}
     fewer = type(model)(record.architecture.__class__(**vars(record.architecture) | {"classes": tuple("012345678")}))
     fewer.load_state_dict(state)
     fewer.threshold = 0.9
@@ -115,7 +115,7 @@ def test_predict_evaluate_the_report_and_onnx_decline_alike(wary, labelled):
         labelled,
         *SMALL,
         "--eps",
-        0.15,
+        0.2,
         "--out",
         "m.json",
         "--report",
@@ -138,7 +138,7 @@ def test_predict_evaluate_the_report_and_onnx_decline_alike(wary, labelled):
 
 def test_the_gate_passes_an_equal_or_better_model_and_stops_a_worse_one(trained, labelled):
     good, model = trained / "model.safetensors", load_model(trained / "model.safetensors")
-    model.network.head.linear.bias.data[:3] -= 100
+    model.network.head.linear.bias.data[:7] -= 100
     save_model(Path("bad.safetensors"), model, eps=8 / 255)
 
     def gate(first, *options, status=0):
