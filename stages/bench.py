@@ -57,9 +57,10 @@ def bench(
         figures["rows"].append(row)
     if figures["rows"]:
         header = ["work", "ours, s", "fastest peer", "ratio", "images/s", "peak MB, ours / peer", "of matmul rate"]
+        counts = " or ".join(dict.fromkeys(str(len(row["timings"][timing.OURS]["seconds"])) for row in figures["rows"]))
         show_table("Speed", header, [_cells(row) for row in figures["rows"]])
         say(
-            f"Medians of {rounds} round(s) on {machine}, which multiplies matrices at {rate / 1e9:,.0f} GFLOP/s.", "dim"
+            f"Medians of {counts} round(s) on {machine}, which multiplies matrices at {rate / 1e9:,.0f} GFLOP/s.", "dim"
         )
         if "runs" in groups:
             say("The rows for whole runs compare a better recipe with a longer schedule, not like work.", "dim")
