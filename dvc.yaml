@@ -105,6 +105,7 @@ stages:
       - srouda_core/models/intervals.py
       - srouda_core/models/layout.py
       - srouda_core/models/relaxation.py
+      - srouda_core/models/winograd.py
       - srouda_core/progress.py
       - srouda_core/records.py
       - srouda_core/training/building.py
@@ -187,6 +188,7 @@ stages:
       - srouda_core/models/intervals.py
       - srouda_core/models/layout.py
       - srouda_core/models/relaxation.py
+      - srouda_core/models/winograd.py
       - srouda_core/progress.py
       - srouda_core/records.py
       - srouda_core/training/building.py
@@ -257,6 +259,7 @@ stages:
       - srouda_core/models/intervals.py
       - srouda_core/models/layout.py
       - srouda_core/models/relaxation.py
+      - srouda_core/models/winograd.py
       - srouda_core/progress.py
       - srouda_core/records.py
       - srouda_core/training/records.py

@@ -15,7 +15,7 @@ from torch import Tensor
 from .errors import UserError
 
 # With more, malloc also hands the memory back after each pass, and the next one faults it in again.
-ACTIVATION_BYTES_A_THREAD = 24 << 20
+ACTIVATIONS_A_THREAD = 12 << 20
 GPU_BYTES_A_PIXEL = 2400  # counted for an fp32 attack step on a ResNet-50
 GPU_SHARE = 0.25
 
@@ -91,16 +91,16 @@ def full_precision(device: torch.device) -> Iterator[None]:
                 switch.fp32_precision = before
 
 
-def chunk_size(images: Tensor, activation_bytes: int = 0) -> int:
+def chunk_size(images: Tensor, activations: int = 0) -> int:
     """Images to pass through a model at once: on a CPU, as many as keep the activations in cache.
 
-    `activation_bytes` is what one image takes inside the model, where that is known.
+    `activations` is the number of values that one image makes inside the model, where that is known.
     """
     pixels = images.shape[2:].numel()
     if not images.is_cpu:
         return min(4096, max(1, int(GPU_SHARE * gpu_memory(images.device)) // (GPU_BYTES_A_PIXEL * pixels)))
-    if activation_bytes:
-        return min(128, max(1, ACTIVATION_BYTES_A_THREAD * max(2, torch.get_num_threads()) // activation_bytes))
+    if activations:
+        return min(128, max(1, ACTIVATIONS_A_THREAD * max(2, torch.get_num_threads()) // activations))
     return min(128, max(4, 8 * 224 * 224 // pixels))
 
 

@@ -79,7 +79,7 @@ def ascend(
         current.add_(torch.randn_like(images), alpha=ascent.noise)
     threat.project_(current, images)
 
-    result, size = current, chunk_size(images, getattr(model, "activation_bytes", 0))
+    result, size = current, chunk_size(images, getattr(model, "activations", 0))
     rows = torch.arange(len(images), device=images.device)
     for _ in range(ascent.steps):
         done = []

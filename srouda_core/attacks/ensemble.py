@@ -48,7 +48,7 @@ class Ensemble:
     close_call: float  # a lead of one class over the next that `fast` cannot be trusted with
 
     def _size(self, images: Tensor) -> int:
-        return chunk_size(images, getattr(self.fast, "activation_bytes", 0))
+        return chunk_size(images, getattr(self.fast, "activations", 0))
 
     def _chunked(self, images: Tensor) -> Tensor:
         return torch.cat([self.fast(chunk.clone()) for chunk in images.split(self._size(images))])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..hardware import channels_last
+from . import winograd
 from .layout import as_maps, as_volume, suits_batch_inner
 
 # With this few input channels a strided convolution's own backward pass fills a fraction of each vector.
@@ -34,6 +35,7 @@ class Folded(nn.Module):
         self.weight = weight.detach().to(self.precision)
         self.bias = None if bias is None else bias.detach().to(self.precision)
         self.packed: dict[Any, Tensor] = {}
+        self.tiled: list[Tensor] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
         layer = self.layer
@@ -42,12 +44,26 @@ class Folded(nn.Module):
             onednn = inputs.is_cpu and torch.backends.mkldnn.is_available()
             if isinstance(layer, nn.Linear):
                 outputs = F.linear(inputs, self.weight, self.bias)
+            elif winograd.pays(layer, inputs):
+                outputs = _TiledConvolution.apply(inputs, self)
             elif onednn and (layer.groups, layer.dilation) == (1, (1, 1)):
                 return _PackedConvolution.apply(inputs, self)  # type: ignore[no-any-return]
             else:
                 geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
                 outputs = F.conv2d(channels_last(inputs), self.weight, self.bias, *geometry)
         return outputs.relu_() if self.relu else outputs
+
+
+class _TiledConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, maps: Tensor, folded: Folded) -> Tensor:
+        context.kernels = folded.tiled = folded.tiled or winograd.transformed(folded.weight)
+        outputs = winograd.convolved(maps, context.kernels)
+        return outputs if folded.bias is None else outputs.add_(folded.bias[:, None, None])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return winograd.input_gradient(gradient, context.kernels), None
 
 
 class _PackedConvolution(torch.autograd.Function):

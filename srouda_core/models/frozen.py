@@ -104,7 +104,7 @@ class Frozen:
     """
 
     def __init__(self, model: nn.Module, precision: torch.dtype, probe: Tensor, foreign: bool = False) -> None:
-        self.precision, self.activation_bytes = precision, 0
+        self.precision, self.activations = precision, 0
         with evaluating(model), computing_in(model, torch.float32), full_precision(probe.device):
             expected, slope = _logits_and_gradient(model, probe, foreign)
             for folds in (False,) if foreign and _has_hooks(model) else (True, False):
@@ -123,13 +123,13 @@ class Frozen:
         return [layer for layer in self.module.children() if isinstance(layer, Folded)]
 
     def _measured(self, images: Tensor) -> Tensor:
-        """The logits. Notes how many bytes the folded layers' outputs take for one image."""
+        """The logits. Notes how many values the folded layers give for one image."""
         sizes: list[int] = []
         with ExitStack() as hooks:
             for layer in self._layers():
-                hooks.enter_context(layer.register_forward_hook(lambda _layer, _in, out: sizes.append(out.nbytes)))
+                hooks.enter_context(layer.register_forward_hook(lambda _layer, _in, out: sizes.append(out.numel())))
             logits = self(images)
-        self.activation_bytes = sum(sizes) // len(images)
+        self.activations = sum(sizes) // len(images)
         return logits
 
     def refresh(self) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..hardware import cpu_has_bf16
+from . import winograd
 from .classifier import Network
 
 WIDEST_MAP = 8
@@ -49,7 +50,10 @@ def is_plain(layer: nn.Conv2d) -> bool:
 
 class Conv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
-        if not (self.training and isinstance(maps, Tensor) and is_plain(self) and suits_batch_inner(self, maps)):
+        trains = self.training and isinstance(maps, Tensor) and is_plain(self)
+        if trains and self.bias is None and winograd.pays(self, maps):
+            return winograd.Convolution.apply(maps, self.weight)  # type: ignore[no-any-return]
+        if not (trains and suits_batch_inner(self, maps)):
             return super().forward(maps)
         if maps.shape[2] < self.kernel_size[0]:  # here oneDNN's bf16 weight gradient reads memory that it never wrote
             return super().forward(maps.contiguous(memory_format=torch.channels_last))

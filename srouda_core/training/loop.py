@@ -43,9 +43,7 @@ class Loop:
         self.device = pick_device()
         self.precision = pick_precision(self.device, precision)
         self.method = method.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self.optimisers = {
-            key: ScheduledOptimiser(trainable, self.precision) for key, trainable in method.trainables().items()
-        }
+        self.optimisers = {key: ScheduledOptimiser(trainable) for key, trainable in method.trainables().items()}
         self.samplers = {
             key: Sampler(len(stream.images), stream.batch, derived_seed(seed, name, key), stream.weights)
             for key, stream in method.streams.items()

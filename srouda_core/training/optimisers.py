@@ -24,7 +24,7 @@ def rate_share(schedule: str, index: int, steps: int) -> float:
 class ScheduledOptimiser:
     """`muon` moves the backbone's hidden matrices, and leaves the rest to AdamW."""
 
-    def __init__(self, trainable: Trainable, precision: torch.dtype) -> None:
+    def __init__(self, trainable: Trainable) -> None:
         settings = self.settings = trainable.settings
         named = [pair for module in trainable.modules for pair in module.named_parameters() if pair[1].requires_grad]
         backbone = [parameter for name, parameter in named if "backbone." in name]
@@ -37,7 +37,7 @@ class ScheduledOptimiser:
         self.optimisers: list[torch.optim.Optimizer] = []
         if settings.optimiser == "muon":
             matrices = group([parameter for parameter in backbone if suits_muon(parameter)], settings.backbone_lr)
-            self.optimisers.append(Muon([matrices], settings.weight_decay, precision))
+            self.optimisers.append(Muon([matrices], settings.weight_decay))
             backbone = [parameter for parameter in backbone if not suits_muon(parameter)]
         groups = [group(backbone, settings.backbone_lr), group(other, 1)]
         options: dict[str, Any] = {"weight_decay": settings.weight_decay, "fused": True}
