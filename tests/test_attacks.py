@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from srouda_core import attack, load_model
 from srouda_core.attacks import boundary, ensemble
 from srouda_core.attacks.ascent import input_gradient, log_odds_against, margin, tempered_log_odds
+from srouda_core.attacks.square import square
 from srouda_core.attacks.threat import Threat
 from srouda_core.attacks.verdict import verdict
 from srouda_core.benchmark.attacks import peers
@@ -123,6 +124,35 @@ def test_fab_alone_is_as_strong_as_the_librarys(student, test_set):
     ours = boundary.fab(student, images, labels, rivals, Threat(eps), lambda x, y: student(x).argmax(1) != y)
     assert Threat(eps).allows(ours, images)
     assert accuracy(student, ours, labels) <= accuracy(student, theirs, labels) < 0.9
+
+
+@torch.no_grad()
+def test_square_with_queries_sent_ahead_is_as_strong_as_the_librarys():
+    from pyautoattack.square import SquareAttack
+
+    model, images = nn.Sequential(nn.Flatten(), nn.Linear(3 * 12 * 12, 5)), torch.rand(600, 3, 12, 12)
+    labels, threat = model(images).argmax(1), Threat(0.02)
+    theirs = accuracy(
+        model, SquareAttack(model, n_queries=200, eps=threat.eps, device="cpu").perturb(images, labels), labels
+    )
+    ours = [square(model, images, labels, threat, 200, batch) for batch in (1, 10_000)]
+    assert all(threat.allows(found, images) for found in ours) and 0.2 < theirs < 0.7
+    assert [accuracy(model, found, labels) for found in ours] == pytest.approx([theirs] * 2, abs=0.04)
+
+
+@pytest.mark.parametrize("count", [1, 40, 300])
+def test_every_standing_image_meets_each_of_its_likeliest_rivals_once(count):
+    images, labels, met = torch.rand(count, 12, 1, 1), torch.zeros(count).long(), []
+    order = images[:, 1:].flatten(1).argsort(descending=True)[:, :9] + 1
+
+    def search(pixels, _labels, rivals):
+        met.extend(zip(pixels[:, 0].flatten().tolist(), rivals.tolist(), strict=True))
+        return pixels + (rivals == 3).view(-1, 1, 1, 1)
+
+    found = ensemble.Ensemble(nn.Flatten(), None, None, Threat(1), 0)._each_target(search, 9, images, labels)
+    falls = (order == 3).any(1)
+    assert torch.equal(found, images + falls.view(-1, 1, 1, 1)) and len(met) == len(set(met))
+    assert {(float(images[row, 0]), int(rival)) for row in (~falls).nonzero()[:, 0] for rival in order[row]} <= {*met}
 
 
 @pytest.mark.parametrize("file", ["model", "teacher"])

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from srouda_core import UserError, attack, certify, load_model
 from srouda_core.attacks.bounds import logit_bounds
 from srouda_core.attacks.threat import Threat
+from srouda_core.config.params import Params
 from srouda_core.data.shards import ImageSet
 from srouda_core.models.classifier import Architecture, Classifier
 
@@ -139,3 +140,23 @@ def test_certified_training_gives_proofs_that_no_attack_breaks(tmp_path):
     images, labels = images[certified][:32], labels[certified][:32]
     assert torch.equal(model(attack(model, images, labels, "apgd-short", 0.01)).argmax(1), labels)
     assert "Certified accuracy" in (tmp_path / "out/report.html").read_text()
+
+
+def test_certify_gives_the_same_in_inference_mode():
+    model = nn.Sequential(nn.Linear(4, 12), nn.ReLU(), nn.Linear(12, 12), nn.ReLU(), nn.Linear(12, 3))
+    images = torch.rand(200, 4)
+    labels = model(images).argmax(1)
+    usual = certify(model, images, labels, 0.1)
+    assert (usual > (logit_bounds(model, images, Threat(0.1)).lowest_margins(labels) >= 0).all(1)).any()
+    with torch.inference_mode():
+        assert torch.equal(certify(model, images.clone(), labels.clone(), 0.1), usual)
+
+
+def test_a_wide_box_fades_the_recipes_margin_and_not_the_users():
+    def chosen(eps, **own):
+        return (
+            Params.load(None, {"eps": eps, "self_train": {"method": "certified", **own}}).settings("digits").self_train
+        )
+
+    assert chosen(0.03).eps_margin > chosen(0.15).eps_margin > chosen(0.3).eps_margin == 0 == chosen(0.3).augment.rotate
+    assert chosen(0.3, eps_margin=0.02).eps_margin == 0.02

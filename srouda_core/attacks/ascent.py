@@ -56,6 +56,10 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
 
+def chunk_for(model: Logits, images: Tensor) -> int:
+    return chunk_size(images, getattr(model, "activations", 0))
+
+
 def input_gradient(model: Logits, objective: Objective, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The gradient, zero where the model passes none, and the logits."""
     with torch.enable_grad():
@@ -79,7 +83,7 @@ def ascend(
         current.add_(torch.randn_like(images), alpha=ascent.noise)
     threat.project_(current, images)
 
-    result, size = current, chunk_size(images, getattr(model, "activations", 0))
+    result, size = current, chunk_for(model, images)
     rows = torch.arange(len(images), device=images.device)
     for _ in range(ascent.steps):
         done = []

@@ -76,4 +76,6 @@ def certify(
     device, threat = device_of(model, images), threat_of(eps, norm)
     if coarse := {each.dtype for each in model.parameters()} - {torch.float32, torch.float64}:
         raise UserError(f"The proof covers fp32 arithmetic, and the model has {coarse.pop()}. Certify model.float().")
-    return proven(getattr(model, "_orig_mod", model), images.to(device), labels.to(device), threat).to(images.device)
+    with torch.inference_mode(False):  # the linear bounds need autograd
+        pixels, labels = images.to(device, copy=True), labels.to(device, copy=True)
+        return proven(getattr(model, "_orig_mod", model), pixels, labels, threat).to(images.device)

@@ -10,6 +10,12 @@ from .schema import KINDS, Augment, Kind
 ONLY_IF_MEASURED = ("invert", "light", "texture")
 SCALED = (*(name for name in Augment.model_fields if name != "flip"), "eps_margin")
 
+NARROW, WIDE = 0.05, 0.25  # budgets between which a certified student's margin and augmentation fade
+
+
+def _scale(section: dict[str, Any], shares: dict[str, float]) -> None:
+    section |= {name: section[name] * share for name, share in shares.items() if name in section}
+
 
 class Choices(BaseModel):
     kind: Kind  # whose recipe applies
@@ -24,7 +30,11 @@ class Choices(BaseModel):
         """`recipe` has been checked against the schema."""
         recipe, shares = deepcopy(recipe), dict.fromkeys(ONLY_IF_MEASURED, 0.0) | self.shares
         for section in (recipe["pretrain"]["augment"], recipe["self_train"]["augment"], recipe["self_train"]):
-            section |= {name: section[name] * share for name, share in shares.items() if name in section}
+            _scale(section, shares)
+        if recipe["self_train"]["method"] == "certified":  # a wide box is hard enough to fit
+            left = min(1, max(0, (WIDE - recipe["eps"]) / (WIDE - NARROW)))
+            for section in (recipe["self_train"]["augment"], recipe["self_train"]):
+                _scale(section, dict.fromkeys(SCALED, left))
         if self.flip is not None:
             recipe["pretrain"]["augment"]["flip"] = recipe["self_train"]["augment"]["flip"] = self.flip
             recipe["model"]["mirror"] &= self.flip

@@ -20,7 +20,7 @@ from ..data.shards import ImageSet
 from ..data.table import NONE_OF_THESE, STRANGER, UNLABELLED, as_text, matched
 from ..errors import UserError
 from ..models.checkpoint import Checkpoint, read_checkpoint
-from ..progress import Progress
+from ..progress import OnceEach, Progress
 from . import gate
 from .evidence import Evaluation, illustrated, measure, protocol_of, threat_for
 from .records import Metrics
@@ -47,6 +47,7 @@ def _decoded(checkpoint: Checkpoint, name: str, scratch: Path, progress: Progres
 
 
 def _write_unseen(checkpoints: Sequence[Checkpoint], name: str, scratch: Path, progress: Progress) -> None:
+    progress = OnceEach(progress)  # each model reads the same files
     readings, trained = zip(*(_decoded(each, name, scratch, progress) for each in checkpoints), strict=True)
     if len({len(seen) for seen in trained}) > 1:
         raise UserError(f"The two models know different classes of {name}. Name a folder of images.")

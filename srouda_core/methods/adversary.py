@@ -19,7 +19,6 @@ REVIEW_STEPS = 7
 # Overfitted: a longer attack breaks most of the images that the training attack leaves, and those are many.
 OVERFITTING_GAP, OVERFITTING_RATIO = 0.25, 0.5
 WIDEST = 3  # times eps
-WARM_UP_STAIRS = 10
 
 
 class LiveAttack:
@@ -60,7 +59,7 @@ class Adversary(nn.Module):
 
     def ascent(self, step: Step, steps: int) -> Ascent:
         warm_up = self.settings.eps_warmup * step.steps
-        share = round(WARM_UP_STAIRS * step.index / warm_up) / WARM_UP_STAIRS if step.index < warm_up else 1
+        share = step.index / warm_up if step.index < warm_up else 1
         threat = self.threat.at(self.threat.eps * share)
         start: Literal["uniform", "clean"] = "uniform" if self.settings.random_start else "clean"
         return Ascent(threat, steps, threat.eps * min(1.25, max(0.25, 2 / steps)), start)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..config.schema import Augment
 from ..data.augment import augment
-from ..data.shards import Batch
+from ..data.shards import Batch, ImageSet
 from ..errors import UserError, suggestion
+from ..hardware import chunk_size
 from ..models.classifier import Outputs, evaluating
 from .adversary import Adversary
 from .base import Batches, Method, Setup, Step, Stream, Trainable
@@ -61,6 +62,12 @@ class Student(Method):
         with torch.no_grad(), evaluating(self.views.net):
             logits: Tensor = self.views.net(self.views.target(target))
         return logits.softmax(1) if self.settings.soft_labels else one_hot(logits.argmax(1), logits)
+
+    def teachers_labels(self, target: ImageSet, count: int) -> Tensor:
+        """Of the first target images, strangers or not."""
+        chunks = torch.arange(min(len(target), count)).split(chunk_size(target.shards[0]))
+        device = self.student.network.mean.device
+        return torch.cat([Student.pseudo_labels(self, target.batch(chunk, device)) for chunk in chunks])
 
     def review(self, batches: Batches, step: Step) -> None:
         if self.adversary.is_due(step):

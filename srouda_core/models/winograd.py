@@ -1,7 +1,7 @@
 """3×3 convolutions by Winograd's F(4×4, 3×3) (Lavin and Gray 2016), which needs a quarter of the multiplications.
 
-A tile of 6×6 inputs becomes 36 numbers a channel, each meets one matrix of weights, and the products become 4×4 outputs.
-The work goes a column of tiles' positions at a time, so that it stays in cache.
+A tile of 6×6 inputs is transformed, each of its 36 positions meets one matrix of weights, and the products are
+transformed back to 4×4 outputs. The work goes a column of positions at a time, so that it stays in cache.
 """
 
 from collections.abc import Iterable, Iterator

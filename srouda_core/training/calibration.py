@@ -54,11 +54,10 @@ def best_threshold(confidence: Tensor, strangeness: Tensor, classes: int) -> flo
 def calibrate(method: Student, target: ImageSet, strangeness: Tensor | None) -> None:
     """The scale goes into the last layer, so that every reader of the model gets calibrated logits."""
     student, held_back = method.student, method.held_back
-    chunks = torch.arange(min(len(target), max(held_back, FEWEST_JUDGED))).split(chunk_size(target.shards[0]))
-    batches = [target.batch(chunk, student.network.mean.device) for chunk in chunks]
+    labels = method.teachers_labels(target, max(held_back, FEWEST_JUDGED))
+    chunks = torch.arange(len(labels)).split(chunk_size(target.shards[0]))
     with evaluating(student):
-        logits = torch.cat([exact_logits(student, batch.images) for batch in batches])
-    labels = torch.cat([Student.pseudo_labels(method, batch) for batch in batches])
+        logits = torch.cat([exact_logits(student, target.batch(chunk, labels.device).images) for chunk in chunks])
     strangeness = logits.new_zeros(len(logits)) if strangeness is None else strangeness[: len(logits)]
     known = (strangeness[:held_back] < 0.5).nonzero().flatten()
     scale = fitted_scale(logits[known], labels[known]) if len(known) else 1

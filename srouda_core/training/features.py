@@ -28,6 +28,7 @@ MASKED_IMAGES = 256  # each costs another pass of the encoder; a head on frozen 
 
 
 def _kept(folders: Sequence[Path], wanted: set[int]) -> dict[int, Tensor]:
+    folders = folders if wanted else []
     files = (Features.read(file)[1] for folder in folders for file in sorted(folder.glob("[!.]*.safetensors")))
     rows = (zip(tensors["hashes"].tolist(), tensors["features"], strict=True) for tensors in files)
     return {digest: row for part in rows for digest, row in part if digest in wanted}
@@ -63,10 +64,10 @@ def teacher_views(
             effect = (16 * network.normalise(view(noise.clone()))).round().sum((1, 2)).tolist()
         home = Path("features", fingerprint(key, effect))
         hashes = np.concatenate([content_hashes(shard.numpy()) for shard in images.shards])[:most].tolist()
-        kept, borrowed = (_kept([folder / home for folder in part], set(hashes)) for part in (caches[:1], caches[1:]))
-        if borrowed := {digest: row for digest, row in borrowed.items() if digest not in kept}:
+        known = _kept([caches[0] / home], set(hashes))
+        if borrowed := _kept([folder / home for folder in caches[1:]], set(hashes) - known.keys()):
             _keep(caches[0] / home, [*borrowed], torch.stack([*borrowed.values()]))
-        known = kept | borrowed
+        known |= borrowed
         missing = list({digest: index for index, digest in enumerate(hashes) if digest not in known}.values())
         group.wait_for_all()
         mine = missing[group.rank() :: group.size()]
@@ -84,7 +85,7 @@ def teacher_views(
                     advance(len(chunk))
                 _keep(caches[0] / home, [hashes[index] for index in indices], torch.cat(parts))
         group.wait_for_all()
-        known = _kept([caches[0] / home], set(hashes))
+        known |= _kept([caches[0] / home], set(hashes) - known.keys())
         return torch.stack([known[digest] for digest in hashes]).to(device)
 
     changes = for_target(pretrain.augment, pretrain.target_augment, data.input_shape[0])

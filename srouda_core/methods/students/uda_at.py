@@ -37,6 +37,7 @@ class UDAAT(Student):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.offsets: Tensor | None = None
+        self.known_labels: Tensor | None = None  # of a teacher that never changes
         self.strangeness = setup.strangeness
         if self.settings.borrow or self.settings.rehearse:
             self._borrow(setup)
@@ -49,7 +50,7 @@ class UDAAT(Student):
 
     def pseudo_labels(self, target: Batch) -> Tensor:
         """Nearly even for a stranger. What is left keeps the nearest class first, in case it is no stranger."""
-        labels = super().pseudo_labels(target)
+        labels = super().pseudo_labels(target) if self.known_labels is None else self.known_labels[target.indices]
         if self.strangeness is None:
             return labels
         return labels + UNSURE * labels_of(self.strangeness[:, None], target.indices) * (1 / self.classes - labels)
@@ -58,8 +59,7 @@ class UDAAT(Student):
         """Source images fill part of each batch: more for a small target, which is soon learnt by heart, and for
         classes that the target seldom shows, which would be forgotten."""
         settings, target = self.settings, setup.data.target
-        device, chunks = self.student.network.mean.device, torch.arange(min(len(target), CENSUS)).split(settings.batch)
-        shown = torch.cat([Student.pseudo_labels(self, target.batch(chunk, device)) for chunk in chunks])
+        shown, device = self.teachers_labels(target, CENSUS), self.student.network.mean.device
         if self.strangeness is not None:
             shown = shown * (1 - self.strangeness[: len(shown), None])
         shown = F.normalize(shown.sum(0), p=1, dim=0).cpu()
