@@ -98,3 +98,13 @@ def test_one_table_sets_methods_against_tasks(evaluation):
     clean, worst = 100 * evaluation.metrics.clean, 100 * evaluation.metrics.worst_case.accuracy - 1800 / 359
     assert table.header == ["row", "t", "u"] and table.rows[1] == ["b", *[f"{clean:.1f} ± 0.0 / 0.0 ± 0.0"] * 2]
     assert table.rows[0][1] == f"{clean:.1f} ± 0.0 / {worst:.1f} ± 7.1"
+
+
+def test_unequal_classes_also_get_the_mean_over_classes(evaluation):
+    from sklearn.metrics import balanced_accuracy_score
+
+    labels, answers, worst = (evaluation.tensors[key] for key in ("labels", "predictions", "worst_case"))
+    expected = [
+        100 * balanced_accuracy_score(labels, each) for each in (answers, labels.where(worst, (labels + 1) % 10))
+    ]
+    assert "{:.1f} / {:.1f}".format(*expected) in tables_of([Result("t", "srouda", [evaluation])])[0].rows[0]

@@ -51,6 +51,17 @@ class Result:
         return {name: Figure.of([seed[name] for seed in each], self.metrics.n) for name in each[0]}
 
     @property
+    def class_means(self) -> str:
+        """Clean and worst-case accuracy as means over the classes, as VisDA is reported; empty for equal classes."""
+        labels = self.seeds[0].tensors["labels"]
+        if not self.labelled or len((counts := labels.unique(return_counts=True)[1]).unique()) == 1:
+            return ""
+        weights = 1 / labels.bincount()[labels] / len(counts)
+        outcomes = ([seed.tensors["predictions"] == labels, seed.tensors["worst_case"]] for seed in self.seeds)
+        means = torch.stack([torch.stack(pair).float() @ weights for pair in outcomes]).mean(0)
+        return " / ".join(f"{100 * share:.1f}" for share in means)
+
+    @property
     def seconds(self) -> float:
         return float(mean(sum(part.seconds for part in seed.record.histories.values()) for seed in self.seeds))
 

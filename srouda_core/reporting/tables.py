@@ -83,6 +83,7 @@ def tables_of(results: Sequence[Result]) -> list[Table]:
         for name in names:
             title = name if reference.labelled else f"unchanged, {name}"
             columns[title] = [str(row.figures.get(name, "")) for row in rows]
+        columns["mean over classes, clean / worst case"] = [row.class_means for row in rows]
         columns[f"worst case against {reference.row}"] = [row.against(reference) for row in rows]
         columns["published clean / pgd20"] = [_published(row) for row in rows]
         columns["training"] = [f"{row.seconds:.0f} s" if row.seconds else "" for row in rows]
