@@ -28,7 +28,7 @@ type SettingsOf = Callable[[Kind | Choices], Settings]
 SMALL_INPUT = 64
 SURE_ACCURACY, SURE_AGREEMENT = 0.9, 0.85  # of a small probe that leaves nothing for a pretrained one to add
 CLEAR_LEAD = 0.1  # of one probe's score over another's
-STRONG = 0.55  # the contrast from which images get the whole training margin
+FAINT, STRONG = 0.1, 0.3  # the contrasts between which images get from none to all of the training margin
 SMALL_WITNESS, PRETRAINED_WITNESS = 0.85, 0.6  # accuracies from which a probe gives the alarm a second opinion
 LEAST_EFFORT, NEW_CLASSES_EFFORT, LITTLE_LEFT = 0.1, 0.3, 0.35  # after an earlier model
 STARTS = ("pretrained", "none")
@@ -181,7 +181,7 @@ class _Surveyor:
                 verdict = "on" if keeps else "off, as the class depends on it"
                 evidence.append(f"Appearance: {share:.0%} of the target calls for {WORDS[name]}, which is {verdict}.")
             contrast = measured.contrast()
-            shares["eps_margin"] = round(min(1, contrast / STRONG), 2)
+            shares["eps_margin"] = round(min(1, max(0, (contrast - FAINT) / (STRONG - FAINT))), 2)
             if shares["eps_margin"] < 1:
                 evidence.append(f"Training margin: {shares['eps_margin']:.0%} of the usual, for faint images.")
         return Choices(kind=kind, flip=flip, shares=shares, evidence=evidence)
