@@ -21,8 +21,9 @@ from .teachers.erm import ERM
 NEIGHBOURS = 10
 
 # With pretrained features. Likeness to the nearest class is a share of that which the best tenth of the target has.
-SURELY_STRANGE, STRANGE_AMONG_MANY, MANY, SOFTNESS = 0.3, 0.43, 0.25, 0.03
-FAR, NEAR = 0.27, 0.42  # cosines between the domains' means; beyond the first, known classes are as unlike as strangers
+STRANGE_FROM_AFAR, SURELY_STRANGE, STRANGE_AMONG_MANY, SOFTNESS = 0.12, 0.3, 0.43, 0.03
+STRAYS, MANY = 0.15, 0.25  # shares of the target that are surely strange; known classes alone can make the first
+FAR, NEAR = 0.4, 0.45  # cosines between the domains' means; from afar, a known class too can be very unlike its source
 
 # With a small network.
 DETECTOR_BATCH = 48
@@ -56,10 +57,10 @@ def far_from_every_class(source: Tensor, labels: Tensor, target: Tensor, classes
     shares = likeness(smooth, 0)[1].bincount() / len(target)
     nearest = likeness(smooth, 1 - float(shares.square().sum()))[0]
     nearest = nearest / nearest.quantile(0.9).clamp(min=1e-6)
-    plenty = _ramp((nearest < SURELY_STRANGE).float().mean(), 0, MANY)
+    plenty = _ramp((nearest < SURELY_STRANGE).float().mean(), STRAYS, MANY)
     closeness = _ramp(F.cosine_similarity(target.mean(0), centroids.mean(0), 0), FAR, NEAR)
-    limit = closeness * (SURELY_STRANGE + plenty * (STRANGE_AMONG_MANY - SURELY_STRANGE))
-    return _ramp(limit - nearest, -SOFTNESS, SOFTNESS) * (closeness > 0)
+    limit = SURELY_STRANGE + plenty * (STRANGE_AMONG_MANY - SURELY_STRANGE)
+    return _ramp(STRANGE_FROM_AFAR + closeness * (limit - STRANGE_FROM_AFAR) - nearest, -SOFTNESS, SOFTNESS)
 
 
 def made_up_outliers(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
