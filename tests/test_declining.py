@@ -49,7 +49,7 @@ def test_features_show_the_strangers_and_no_others(known, shown):
 def test_from_afar_a_class_that_looks_little_like_its_source_is_no_stranger(look, strange):
     axes, labels = torch.eye(64), torch.arange(10).repeat(20)
     source, target = axes[labels[labels < 9]], axes[labels] + look * axes[63] + 0.02 * torch.randn(200, 64)
-    target[labels == 8] += axes[62] - 0.75 * axes[8]
+    target[labels == 8] += axes[62] - 0.82 * axes[8]
     target[labels == 9] -= 0.1 * axes[:9].sum(0)
     found = strangers.far_from_every_class(source, labels[labels < 9], target, 9)
     assert {label for label in range(10) if found[labels == label].mean() > 0.5} == strange
