@@ -68,8 +68,9 @@ def test_the_threshold_parts_strangers_and_else_declines_next_to_nothing():
     )
     assert 0.4 < best_threshold(confidence, is_stranger.float(), 10) < 0.8
     assert (confidence < best_threshold(confidence, torch.zeros(400), 10)).float().mean() <= 0.01
-    few_and_hidden = (torch.arange(400) % 25 == 0).float()
-    assert (confidence < best_threshold(confidence, few_and_hidden, 10)).float().mean() <= 0.06
+    for one_in, most in ((20, 0.015), (10, 0.12)):  # strangers that the student cannot tell from the rest
+        hidden = (torch.arange(400) % one_in == 0).float()
+        assert (confidence < best_threshold(confidence, hidden, 10)).float().mean() <= most
 
 
 def test_calibration_bins_are_scikit_learns():

@@ -15,7 +15,7 @@ from ..models.classifier import evaluating
 FEWEST_JUDGED = 384  # training images make up the number for the threshold, where too few were held back
 SCALES = (-2.5, 2.5, 201)  # their logarithms; a unit normal prior steadies the fit on few images
 USUAL_VARIANCE = 1 / 16  # of being right, which weighs the Brier score against that prior
-STRANGERS_FROM = 0.02  # the share of the target from which the threshold is set between strangers and the rest
+STRANGERS_FROM = 0.08  # of the target; the search can find fewer where there are none, so they do not set the threshold
 NEEDLESS = 0.01  # the share of other images that may be declined where there are no strangers
 
 
