@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import CLI, cli, parse_overrides, settings_with, shell
 
 from srouda_core import load_model
+from srouda_core.config.choices import Choices
 from srouda_core.config.names import parse_eps
 from srouda_core.config.params import Cell, Params, shipped, shipped_path
 from srouda_core.config.schema import KINDS, Workload
@@ -199,3 +200,12 @@ WORDS += [*shipped(), "steps", "fast", "all", "digits", "augment", "mdd", "tasks
 def test_any_params_file_is_taken_or_refused_with_a_message(content):
     with suppress(UserError):
         assert load(content).grid().rows
+
+
+def test_a_textured_target_raises_the_recipes_rate_and_not_the_users():
+    def rate(texture, **own):
+        choices = Choices(kind="digits", shares={"texture": texture})
+        return Params.load(None, {"self_train": own}).settings(choices).self_train.lr
+
+    assert rate(1) == 4 * rate(0) and rate(1, lr=0.01) == 0.01
+    assert rate(1, method="certified") == rate(0, method="certified")

@@ -10,6 +10,7 @@ from .schema import KINDS, Augment, Kind
 ONLY_IF_MEASURED = ("invert", "light", "texture")
 SCALED = (*(name for name in Augment.model_fields if name != "flip"), "eps_margin")
 
+TEXTURED_RATE = 4  # of a small student, which is slow to fit a textured target
 NARROW, WIDE = 0.05, 0.25  # budgets between which a certified student's margin and augmentation fade
 
 
@@ -35,6 +36,8 @@ class Choices(BaseModel):
             left = min(1, max(0, (WIDE - recipe["eps"]) / (WIDE - NARROW)))
             for section in (recipe["self_train"]["augment"], recipe["self_train"]):
                 _scale(section, dict.fromkeys(SCALED, left))
+        elif shares["texture"] and recipe["self_train"]["optimiser"] == "muon":
+            recipe["self_train"]["lr"] *= TEXTURED_RATE
         if self.flip is not None:
             recipe["pretrain"]["augment"]["flip"] = recipe["self_train"]["augment"]["flip"] = self.flip
             recipe["model"]["mirror"] &= self.flip
