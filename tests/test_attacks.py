@@ -161,7 +161,9 @@ def test_as_strong_as_the_peers(trained, test_set, file, eps):
     model = load_model(trained / f"{file}.safetensors").requires_grad_(False)
     images, labels = (part[:160] for part in whole(test_set))
     theirs = min(accuracy(model, peer(images, labels), labels) for peer in peers(model, eps, 10).values())
-    assert accuracy(model, attack(model, images, labels, "pgd10", eps), labels) <= theirs + 2.1 / len(images)
+    # Random starts alone move a count by two images, so ours is a mean.
+    ours = sum(accuracy(model, attack(model, images, labels, "pgd10", eps), labels) for _ in range(3)) / 3
+    assert ours <= theirs + 2.1 / len(images)
 
 
 def test_log_odds_have_the_gradient_signs_of_cross_entropy():

@@ -92,7 +92,7 @@ def test_the_extra_logit_leads_just_where_the_model_declines(student, test_set):
 def wary(trained, tmp_path):
     """The trained model, without its last class, and declining under a confidence of 0.9."""
     model, record, _ = read_checkpoint(trained / "model.safetensors")
-    state = {key: 3 * value[:9] if ".head." in key else value for key, value in model.state_dict().items()}
+    state = {key: value[:9] if ".head." in key else value for key, value in model.state_dict().items()}
     fewer = type(model)(record.architecture.__class__(**vars(record.architecture) | {"classes": tuple("012345678")}))
     fewer.load_state_dict(state)
     fewer.threshold = 0.9
