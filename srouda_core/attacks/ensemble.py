@@ -73,7 +73,7 @@ class Ensemble:
             now, rivals = rivals.tensor_split([math.ceil(rivals.shape[1] / rounds)], 1)
             each = rows.repeat_interleave(now.shape[1])
             found = search(images[each], labels[each], now[rows].flatten())
-            fell, first = (found != images[each]).view(len(rows), now.shape[1], -1).any(2).max(1)
+            fell, first = (found != images[each]).reshape(len(rows), now.shape[1], -1).any(2).max(1)
             result[rows[fell]] = found.unflatten(0, (len(rows), -1))[fell, first[fell]]
             rows = rows[~fell]
         return result
