@@ -28,12 +28,18 @@ def note(strangeness: Tensor) -> str:
 
 
 def _by_detector(views: PixelViews, settings: Settings, data: TrainingData, progress: Progress) -> Tensor:
+    """One detector can take a whole known cluster for outliers by chance, so others must confirm what it finds."""
     side = min(views.classifier.architecture.resolution, data.input_shape[1], LARGEST_SIDE)
-    detector = Classifier(Architecture("convnet", side, 0, (*data.classes, ""), data.input_shape))
     quick = settings.model_copy(update={"pretrain": settings.pretrain.model_copy(update=FROM_SCRATCH)})
-    method = OutlierExposure(Setup(quick, data, detector, views))
-    Loop("strangers", method, DETECTOR_STEPS, settings.seed, settings.precision, reporter=progress).run()
-    return method.strangeness()
+
+    def search(number: int) -> Tensor:
+        detector = Classifier(Architecture("convnet", side, 0, (*data.classes, ""), data.input_shape))
+        method, seed = OutlierExposure(Setup(quick, data, detector, views)), settings.seed + number
+        Loop("strangers", method, DETECTOR_STEPS, seed, settings.precision, reporter=progress).run()
+        return method.strangeness()
+
+    found = search(0)
+    return found if found.mean() < FEWEST else found.minimum(search(1))
 
 
 def find(views: Views, settings: Settings, data: TrainingData, progress: Progress) -> Tensor | None:
