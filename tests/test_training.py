@@ -298,3 +298,17 @@ def test_attacks_on_the_gpu_match_the_cpu(student, test_set):
         return (model(attack(model, images, labels, "pgd20", 0.06)).argmax(1) == labels).float().mean().item()
 
     assert robust("cuda") == pytest.approx(robust("cpu"), abs=0.02)
+
+
+def test_weights_in_the_hubs_cache_need_no_network(monkeypatch, tmp_path):
+    import huggingface_hub
+    import timm
+    from safetensors.torch import save_file
+
+    weights, home = timm.create_model("test_resnet").state_dict(), tmp_path / "models--timm--test_resnet.r160_in1k"
+    (home / "snapshots/main").mkdir(parents=True)
+    save_file(weights, home / "snapshots/main/model.safetensors")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(timm.models._hub, "hf_hub_download", None)
+    built = build_backbone("test_resnet.r160_in1k", 3, 32, "pretrained").module.state_dict()
+    assert all(torch.equal(value, weights[key]) for key, value in built.items())

@@ -85,11 +85,16 @@ def build_backbone(name: str, channels: int, side: int, weights: str = "none") -
         return Backbone(module, (0.5,) * channels, (0.5,) * channels, width)
 
     import timm
+    from huggingface_hub import try_to_load_from_cache
 
     check_backbone(name, "backbone")
     full_name = ALIASES.get(name, name)
     config = timm.models.get_pretrained_cfg(full_name)
     options: dict[str, Any] = {"img_size": side} if config and config.fixed_input_size else {}
+    # Even for weights that it has, timm asks the hub, and a hitch there would end a run half way.
+    kept = try_to_load_from_cache(config.hf_hub_id, "model.safetensors") if config and config.hf_hub_id else None
+    if isinstance(kept, str):
+        options["pretrained_cfg_overlay"] = {"file": kept, "custom_load": False}
     try:
         model: Any = timm.create_model(full_name, pretrained=weights == "pretrained", num_classes=0, **options)
     except Exception as error:  # the hub's client raises many types
