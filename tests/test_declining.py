@@ -55,6 +55,13 @@ def test_from_afar_a_class_that_looks_little_like_its_source_is_no_stranger(look
     assert {label for label in range(10) if found[labels == label].mean() > 0.5} == strange
 
 
+def test_a_cluster_that_one_detector_alone_finds_odd_is_no_stranger():
+    oddness = torch.full((3, 100), 0.1)
+    oddness[:, :20], oddness[0, 20:30] = 0.7, 0.8
+    assert strangers.odd_enough(oddness[0]).sum() == 30
+    assert torch.equal(strangers.odd_enough(*oddness) > 0, torch.arange(100) < 20)
+
+
 def test_the_fitted_scale_is_the_one_that_made_the_labels():
     logits = torch.randn(4000, 5)
     drawn = F.one_hot(torch.multinomial((2.5 * logits).softmax(1), 1)[:, 0]).float()

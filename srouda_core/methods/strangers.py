@@ -133,7 +133,8 @@ class OutlierExposure(ERM):
             "teacher", {"known": F.cross_entropy(logits[:half], labels[:half]), "outliers": OUTLIER_WEIGHT * unknown}
         )
 
-    def strangeness(self) -> Tensor:
+    def oddness(self) -> Tensor:
+        """For the first target images, the chance of an outlier among each one's neighbours."""
         odd, classes, features = self._passes(self.data.target, MOST_IMAGES)
         # A class that looks the same when turned is partly an outlier itself.
         of_source, its_classes, _ = self._passes(self.data.source, CENSUS // 4)
@@ -141,5 +142,10 @@ class OutlierExposure(ERM):
             0, its_classes, of_source, "mean", include_self=False
         )
         odd = (odd - usual[classes]) / (1 - usual[classes]).clamp(min=0.1)
-        odd = Neighbours(features, NEIGHBOURS).spread(odd[:, None], share=0.95, rounds=20)[:, 0]
-        return _ramp(odd, ODD, SURELY_ODD) * (odd.quantile(0.1) < ALL_ODD)
+        return Neighbours(features, NEIGHBOURS).spread(odd[:, None], share=0.95, rounds=20)[:, 0]
+
+
+def odd_enough(*oddness: Tensor) -> Tensor:
+    """The strangeness, by the mean of several detectors."""
+    odd = torch.stack(oddness).mean(0)
+    return _ramp(odd, ODD, SURELY_ODD) * (odd.quantile(0.1) < ALL_ODD)

@@ -8,7 +8,7 @@ from ..config.names import OWN_BACKBONES
 from ..config.schema import Settings
 from ..data.prepared import TrainingData
 from ..methods.base import Setup
-from ..methods.strangers import OutlierExposure, far_from_every_class
+from ..methods.strangers import OutlierExposure, far_from_every_class, odd_enough
 from ..methods.views import FeatureViews, PixelViews, Views
 from ..models.classifier import Architecture, Classifier
 from ..progress import Progress
@@ -17,7 +17,8 @@ from .loop import Loop
 
 DETECTOR_STEPS, LARGEST_SIDE = 400, 64
 FEWEST_STEPS = 20  # of a run from an earlier model, which is short by design
-FEWEST = 0.005  # of the target
+FEWEST, DOUBTED = 0.005, 0.03  # of the target
+DETECTORS = 3
 
 
 def note(strangeness: Tensor) -> str:
@@ -28,7 +29,7 @@ def note(strangeness: Tensor) -> str:
 
 
 def _by_detector(views: PixelViews, settings: Settings, data: TrainingData, progress: Progress) -> Tensor:
-    """One detector can take a whole known cluster for outliers by chance, so others must confirm what it finds."""
+    """One detector can take a whole known cluster for outliers by chance, so a find of any size is put to others too."""
     side = min(views.classifier.architecture.resolution, data.input_shape[1], LARGEST_SIDE)
     quick = settings.model_copy(update={"pretrain": settings.pretrain.model_copy(update=FROM_SCRATCH)})
 
@@ -36,10 +37,10 @@ def _by_detector(views: PixelViews, settings: Settings, data: TrainingData, prog
         detector = Classifier(Architecture("convnet", side, 0, (*data.classes, ""), data.input_shape))
         method, seed = OutlierExposure(Setup(quick, data, detector, views)), settings.seed + number
         Loop("strangers", method, DETECTOR_STEPS, seed, settings.precision, reporter=progress).run()
-        return method.strangeness()
+        return method.oddness()
 
-    found = search(0)
-    return found if found.mean() < FEWEST else found.minimum(search(1))
+    first = search(0)
+    return odd_enough(first, *map(search, range(1, DETECTORS if odd_enough(first).mean() >= DOUBTED else 1)))
 
 
 def find(views: Views, settings: Settings, data: TrainingData, progress: Progress) -> Tensor | None:
