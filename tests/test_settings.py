@@ -209,3 +209,20 @@ def test_a_textured_target_raises_the_recipes_rate_and_not_the_users():
 
     assert rate(1) == 4 * rate(0) and rate(1, lr=0.01) == 0.01
     assert rate(1, method="certified") == rate(0, method="certified")
+
+
+def test_a_small_eps_gives_photos_a_finer_student_and_the_same_teacher():
+    def settings(eps, kind="photos", **own):
+        return Params.load(None, {"eps": eps, **own}).settings(kind)
+
+    fine, usual = settings("2/255"), settings("4/255")
+    assert fine.self_train.resolution > usual.model.resolution and usual.self_train.resolution is None
+    assert (fine.model, fine.pretrain) == (usual.model, usual.pretrain)
+    others = [
+        {"kind": "thumbnails"},
+        {"model": {"resolution": 56}},
+        {"preset": "paper"},
+        {"pretrain": {"backbone": "same"}},
+    ]
+    others.append({"kind": Choices(kind="photos", model={"resolution": 112})})
+    assert all(settings("2/255", **own).self_train.resolution is None for own in others)

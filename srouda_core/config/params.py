@@ -21,6 +21,7 @@ from .schema import KINDS, Effort, Generalisation, Grid, Kind, Settings, Task, W
 
 Tree = dict[str, Any]
 
+SMALL_EPS = 3.9 / 255
 MAX_PARAMS_BYTES = 1 << 20
 MAX_PARAMS_VALUES = 200_000
 SETTING_KEYS = tuple(key for key in Settings.model_fields if key != "seed")
@@ -160,6 +161,13 @@ def _only_known(keys: Iterable[Any], known: Iterable[str], prefix: str = "") -> 
             raise UserError(f"{prefix}{key}: unknown key. {suggestion(str(key), known)}")
 
 
+def _suits_small_eps(settings: Settings, chosen: Tree, choices: Choices) -> bool:
+    """Not where the user, the teacher or an earlier model decides what the student is."""
+    named = [chosen["model"].get("backbone"), chosen["model"].get("resolution"), settings.self_train.backbone]
+    is_free = not (any(named) or choices.model) and settings.pretrain.backbone not in ("same", settings.model.backbone)
+    return is_free and choices.kind == "photos" and settings.norm == "linf" and settings.eps < SMALL_EPS
+
+
 class Cell(NamedTuple):
     """One task, seed and row of the grid. A `run` has one, whose row changes no setting."""
 
@@ -216,10 +224,16 @@ class Params:
         own = {key: self.tree[key] for key in SETTING_KEYS} | {"seed": cell.seed if cell else 0}
         chosen = reduce(merge, [own, *variants.values(), self.overrides])
         recipes = self._layer("recipes", chosen["preset"], "preset")
-        _only_known(recipes, ["all", *KINDS, *method_names("STUDENTS")], f"recipes.{chosen['preset']}.")
-        names = ("all", choices.kind, str(_mapping(chosen["self_train"], "self_train").get("method")))
-        written = reduce(merge, (_mapping(recipes.get(name), f"recipes.{chosen['preset']}.{name}") for name in names))
+        _only_known(recipes, ["all", *KINDS, "small-eps", *method_names("STUDENTS")], f"recipes.{chosen['preset']}.")
+        method, prefix = str(_mapping(chosen["self_train"], "self_train").get("method")), f"recipes.{chosen['preset']}"
+
+        def recipe_of(*names: str) -> Tree:
+            return reduce(merge, (_mapping(recipes.get(name), f"{prefix}.{name}") for name in names))
+
+        written = recipe_of("all", choices.kind, method)
         chosen = _reset(chosen, self.overrides, written, shipped(), Settings)
+        if _suits_small_eps(validate(Settings, merge(written, chosen)), chosen, choices):
+            written = recipe_of("all", choices.kind, "small-eps", method)
         # The user's values fill the recipe's gaps, and win again after the choices.
         recipe = choices.applied_to(validate(Settings, merge(written, chosen)).model_dump())
         settings = validate(Settings, merge(recipe, chosen))

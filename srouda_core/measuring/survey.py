@@ -103,7 +103,8 @@ class _Surveyor:
 
     def _embedder(self, kind: Kind) -> Embed:
         settings = self.settings_of(kind)
-        usual = settings.model_copy(update={"self_train": settings.self_train.model_copy(update={"backbone": None})})
+        plain = settings.self_train.model_copy(update={"backbone": None, "resolution": None})
+        usual = settings.model_copy(update={"self_train": plain})
         return embedder(new_model(usual, self.data, for_teacher=False), settings.precision)
 
     def decide(self) -> Survey:

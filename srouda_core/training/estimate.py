@@ -12,6 +12,7 @@ from ..models.classifier import computing_in
 from ..progress import Progress, clock
 from . import group
 from .building import new_model
+from .features import MASKED_IMAGES
 
 # In passes without gradients, as measured on a CPU.
 TRAINING_PASS, ATTACK_STEP = 4.0, 1.8
@@ -33,7 +34,7 @@ def _seconds_an_image(settings: Settings, data: TrainingData, for_teacher: bool)
 
 def _estimated_seconds(settings: Settings, data: TrainingData) -> float:
     pretrain, self_train = settings.pretrain, settings.self_train
-    frozen_passes = len(data.source) + 2 * len(data.target)
+    frozen_passes = len(data.source) + len(data.target) + min(len(data.target), MASKED_IMAGES)
     teacher_passes = frozen_passes if pretrain.frozen else pretrain.steps * 3 * pretrain.batch * TRAINING_PASS
     student_images = 0 if self_train.method == "uda" else self_train.steps * self_train.batch
     teacher_passes += 0 if pretrain.frozen else student_images

@@ -29,7 +29,7 @@ def note(strangeness: Tensor) -> str:
 
 
 def _by_detector(views: PixelViews, settings: Settings, data: TrainingData, progress: Progress) -> Tensor:
-    """One detector can take a whole known cluster for outliers by chance, so a find of any size is put to others too."""
+    """One detector can take a whole known cluster for outliers by chance, so a large find is put to others too."""
     side = min(views.classifier.architecture.resolution, data.input_shape[1], LARGEST_SIDE)
     quick = settings.model_copy(update={"pretrain": settings.pretrain.model_copy(update=FROM_SCRATCH)})
 

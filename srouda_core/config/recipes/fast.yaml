@@ -43,6 +43,9 @@ thumbnails:  # the same for photos of up to 64 px, which both networks enlarge
   self_train: {<<: *pretrained_student}
   evaluate: {sample: 32}
 
+small-eps:  # for photos under 4/255, unless you name the student: fine detail survives, and one attack step is enough
+  self_train: {resolution: 160, attack_steps: 1, steps: 1000}
+
 certified:  # a network that suits interval bounds learns from scratch, whatever the teacher
   self_train:
     {backbone: boxnet, steps: 8000, batch: 64, optimiser: adamw, lr: 1.5e-3, backbone_lr: 1, usual_images: [1000, 100000],
