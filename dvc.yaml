@@ -216,7 +216,7 @@ stages:
       - students.${item.row.student}
       - srouda_core/config/recipes/${preset}.yaml:
           [all.eps, all.self_train, digits.self_train, thumbnails.self_train, photos.self_train,
-           small-eps.self_train, certified.self_train]
+           small-eps.self_train, dinov2.self_train, certified.self_train]
     outs: ["out/students/${item.task.name}/${item.row.name}/${item.seed}"]
 
   evaluate:

@@ -89,7 +89,6 @@ pretrain:  # the teacher
 self_train:  # the student
   method: srouda  # srouda, uda, source-at, at-uda, uda-at, rfa, dial, artuda, dart, tarot or certified
   backbone: null  # for a method that needs one of its own, in place of `model`'s
-  resolution: null  # the same, as for a small eps
   steps: null
   usual_images: null
   gpu_effort: null

@@ -211,18 +211,18 @@ def test_a_textured_target_raises_the_recipes_rate_and_not_the_users():
     assert rate(1, method="certified") == rate(0, method="certified")
 
 
-def test_a_small_eps_gives_photos_a_finer_student_and_the_same_teacher():
+def test_a_small_eps_gives_photos_another_student_at_its_own_rate_and_the_same_teacher():
     def settings(eps, kind="photos", **own):
         return Params.load(None, {"eps": eps, **own}).settings(kind)
 
-    fine, usual = settings("2/255"), settings("4/255")
-    assert fine.self_train.resolution > usual.model.resolution and usual.self_train.resolution is None
-    assert (fine.model, fine.pretrain) == (usual.model, usual.pretrain)
-    others = [
-        {"kind": "thumbnails"},
-        {"model": {"resolution": 56}},
-        {"preset": "paper"},
-        {"pretrain": {"backbone": "same"}},
-    ]
-    others.append({"kind": Choices(kind="photos", model={"resolution": 112})})
-    assert all(settings("2/255", **own).self_train.resolution is None for own in others)
+    small, usual = settings("2/255"), settings("4/255")
+    assert (small.self_train.backbone, usual.self_train.backbone) == ("dinov2", None)
+    assert (small.model, small.pretrain) == (usual.model, usual.pretrain)
+    earlier = Choices(kind="photos", model={"backbone": "dinov2"})
+    rates = {
+        each.self_train.backbone_lr for each in (small, settings(0.1, earlier), settings(0.1, model=earlier.model))
+    }
+    assert len(rates) == 1 and rates.pop() < usual.self_train.backbone_lr / 10
+    others = [{"kind": "thumbnails"}, {"kind": earlier}, {"preset": "paper"}, {"pretrain": {"backbone": "same"}}]
+    others += [{"model": {"resolution": 56}}, {"model": {"weights": "resnet18.safetensors"}}]
+    assert all(settings("2/255", **own).self_train.backbone is None for own in others)

@@ -163,8 +163,8 @@ def _only_known(keys: Iterable[Any], known: Iterable[str], prefix: str = "") -> 
 
 def _suits_small_eps(settings: Settings, chosen: Tree, choices: Choices) -> bool:
     """Not where the user, the teacher or an earlier model decides what the student is."""
-    named = [chosen["model"].get("backbone"), chosen["model"].get("resolution"), settings.self_train.backbone]
-    is_free = not (any(named) or choices.model) and settings.pretrain.backbone not in ("same", settings.model.backbone)
+    named = [*map(chosen["model"].get, ("backbone", "resolution")), settings.self_train.backbone, choices.model]
+    is_free = not any(named) and settings.model.weights == "pretrained" and settings.pretrain.backbone != "same"
     return is_free and choices.kind == "photos" and settings.norm == "linf" and settings.eps < SMALL_EPS
 
 
@@ -224,7 +224,9 @@ class Params:
         own = {key: self.tree[key] for key in SETTING_KEYS} | {"seed": cell.seed if cell else 0}
         chosen = reduce(merge, [own, *variants.values(), self.overrides])
         recipes = self._layer("recipes", chosen["preset"], "preset")
-        _only_known(recipes, ["all", *KINDS, "small-eps", *method_names("STUDENTS")], f"recipes.{chosen['preset']}.")
+        _only_known(
+            recipes, ["all", *KINDS, "small-eps", "dinov2", *method_names("STUDENTS")], f"recipes.{chosen['preset']}."
+        )
         method, prefix = str(_mapping(chosen["self_train"], "self_train").get("method")), f"recipes.{chosen['preset']}"
 
         def recipe_of(*names: str) -> Tree:
@@ -232,8 +234,10 @@ class Params:
 
         written = recipe_of("all", choices.kind, method)
         chosen = _reset(chosen, self.overrides, written, shipped(), Settings)
-        if _suits_small_eps(validate(Settings, merge(written, chosen)), chosen, choices):
-            written = recipe_of("all", choices.kind, "small-eps", method)
+        further = ["small-eps"] * _suits_small_eps(validate(Settings, merge(written, chosen)), chosen, choices)
+        student = reduce(merge, [recipe_of("all", choices.kind, *further, method), {"model": choices.model}, chosen])
+        further += ["dinov2"] * ("dinov2" in (student["self_train"].get("backbone") or student["model"]["backbone"]))
+        written = recipe_of("all", choices.kind, *further, method)
         # The user's values fill the recipe's gaps, and win again after the choices.
         recipe = choices.applied_to(validate(Settings, merge(written, chosen)).model_dump())
         settings = validate(Settings, merge(recipe, chosen))

@@ -136,7 +136,6 @@ class Pretrain(Training):
 class SelfTrain(Training):
     method: Annotated[str, _method_of("STUDENTS")]
     backbone: str | None
-    resolution: Side | None
     source_batch: BatchSize
     borrow: Annotated[float, Field(ge=0, le=0.5)] | None
     rehearse: Annotated[float, Field(ge=0, le=0.5)]

@@ -55,7 +55,7 @@ def survey(settings_of: SettingsOf, data: TrainingData, progress: Progress) -> S
     if earlier:
         choices, built = found.choices, earlier.architecture
         choices.effort = _effort_after(earlier, data)
-        if not earlier.setting("self_train.backbone"):
+        if earlier.setting("self_train.backbone") not in OWN_BACKBONES:
             choices.model = {"backbone": built.backbone, "resolution": built.resolution}
         choices.evidence = [line for line in choices.evidence if not line.startswith("Start:")]
         choices.evidence.append(f"Start: an earlier model, with {choices.effort:.0%} of the usual steps.")
@@ -73,7 +73,7 @@ def _kind_of(earlier: ModelRecord) -> Kind:
 
 def _effort_after(earlier: ModelRecord, data: TrainingData) -> float:
     """It follows what is new: images, classes or, after a model without a defence or unfit to teach, everything."""
-    if earlier.setting("self_train.method", "uda") == "uda" or earlier.setting("self_train.backbone"):
+    if earlier.setting("self_train.method", "uda") == "uda" or earlier.setting("self_train.backbone") in OWN_BACKBONES:
         return 1
     has_new_classes = len(matched(data.classes, earlier.architecture.classes, "--from")) < len(data.classes)
     return round(min(1, LEAST_EFFORT + data.new_share + NEW_CLASSES_EFFORT * has_new_classes), 2)
@@ -103,8 +103,7 @@ class _Surveyor:
 
     def _embedder(self, kind: Kind) -> Embed:
         settings = self.settings_of(kind)
-        plain = settings.self_train.model_copy(update={"backbone": None, "resolution": None})
-        usual = settings.model_copy(update={"self_train": plain})
+        usual = settings.model_copy(update={"self_train": settings.self_train.model_copy(update={"backbone": None})})
         return embedder(new_model(usual, self.data, for_teacher=False), settings.precision)
 
     def decide(self) -> Survey:

@@ -45,14 +45,12 @@ def check_trainable(settings: Settings) -> None:
 def new_model(settings: Settings, data: TrainingData, for_teacher: bool, weights: str | None = None) -> Classifier:
     side, mirror = data.input_shape[1], settings.model.mirror
     backbone, resolution, start = settings.model.backbone, settings.model.resolution, settings.model.weights
-    if not for_teacher:
-        resolution = settings.self_train.resolution or resolution
-        if settings.self_train.backbone:
-            backbone, mirror = settings.self_train.backbone, False
-    elif settings.pretrain.backbone not in ("same", backbone):
+    if not for_teacher and settings.self_train.backbone:
+        backbone, mirror = settings.self_train.backbone, False
+    elif for_teacher and settings.pretrain.backbone not in ("same", backbone):
         backbone, start, mirror = settings.pretrain.backbone, settings.pretrain.weights, False
         resolution = settings.pretrain.resolution or side
-    elif settings.pretrain.weights != "pretrained":
+    elif for_teacher and settings.pretrain.weights != "pretrained":
         start = settings.pretrain.weights
     bottleneck = settings.pretrain.bottleneck if for_teacher else 0
     architecture = Architecture(

@@ -111,7 +111,7 @@ class Trainer:
         side = usable_resolution(wanted.backbone, wanted.resolution, self.data.input_shape[1])
         built = teacher.architecture
         agree = (built.backbone, built.resolution, built.mirror) == (wanted.backbone, side, wanted.mirror)
-        agree &= settings.self_train.backbone is None and settings.self_train.resolution is None
+        agree &= settings.self_train.backbone is None
         agree &= kind.starts_from_teacher and self.data.start is None
         student = deepcopy(teacher) if agree else new_model(settings, self.data, False)
         a_pixel = settings.eps / Threat(settings.eps, settings.norm).diameter(math.prod(self.data.input_shape))

@@ -1,4 +1,4 @@
-# The best recipe that we know. `all` applies first, then the kind of data, then the student's method. params.yaml explains each key.
+# The best recipe that we know. `all` applies first, then the kind of data, then what suits the student. params.yaml explains each key.
 # The amounts under `augment`, and `eps_margin`, are the most: measurements on the data lower them.
 all:
   eps: 8/255
@@ -43,8 +43,11 @@ thumbnails:  # the same for photos of up to 64 px, which both networks enlarge
   self_train: {<<: *pretrained_student}
   evaluate: {sample: 32}
 
-small-eps:  # for photos under 4/255, unless you name the student: fine detail survives, and one attack step is enough
-  self_train: {resolution: 160, attack_steps: 1, steps: 1000}
+small-eps:  # for photos under 4/255, unless you name the student: it has little to unlearn, so one that knows more wins
+  self_train: {backbone: dinov2, steps: 800, attack_steps: 1, eps_margin: 1/255}
+
+dinov2:  # as the student; at a ResNet's rate it forgets what it knows
+  self_train: {optimiser: adamw, backbone_lr: 0.006}
 
 certified:  # a network that suits interval bounds learns from scratch, whatever the teacher
   self_train:

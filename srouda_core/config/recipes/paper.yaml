@@ -33,7 +33,7 @@ photos:
   self_train: {}
   evaluate: {sample: 32}
 
-small-eps:
-  self_train: {}
+small-eps: {self_train: {}}
+dinov2: {self_train: {}}
 certified:
   self_train: {backbone: boxnet}
