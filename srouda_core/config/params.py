@@ -235,8 +235,8 @@ class Params:
         written = recipe_of("all", choices.kind, method)
         chosen = _reset(chosen, self.overrides, written, shipped(), Settings)
         further = ["small-eps"] * _suits_small_eps(validate(Settings, merge(written, chosen)), chosen, choices)
-        student = reduce(merge, [recipe_of("all", choices.kind, *further, method), {"model": choices.model}, chosen])
-        further += ["dinov2"] * ("dinov2" in (student["self_train"].get("backbone") or student["model"]["backbone"]))
+        layered = reduce(merge, [recipe_of("all", choices.kind, *further, method), {"model": choices.model}, chosen])
+        further += ["dinov2"] * ("dinov2" in (layered["self_train"].get("backbone") or layered["model"]["backbone"]))
         written = recipe_of("all", choices.kind, *further, method)
         # The user's values fill the recipe's gaps, and win again after the choices.
         recipe = choices.applied_to(validate(Settings, merge(written, chosen)).model_dump())
