@@ -225,4 +225,5 @@ def test_a_small_eps_gives_photos_another_student_at_its_own_rate_and_the_same_t
     assert len(rates) == 1 and rates.pop() < usual.self_train.backbone_lr / 10
     others = [{"kind": "thumbnails"}, {"kind": earlier}, {"preset": "paper"}, {"pretrain": {"backbone": "same"}}]
     others += [{"model": {"resolution": 56}}, {"model": {"weights": "resnet18.safetensors"}}]
+    others.append({"self_train": {"method": "tarot", "robust_weights": "resnet18.pt"}})
     assert all(settings("2/255", **own).self_train.backbone is None for own in others)

@@ -164,6 +164,7 @@ def _only_known(keys: Iterable[Any], known: Iterable[str], prefix: str = "") -> 
 def _suits_small_eps(settings: Settings, chosen: Tree, choices: Choices) -> bool:
     """Not where the user, the teacher or an earlier model decides what the student is."""
     named = [*map(chosen["model"].get, ("backbone", "resolution")), settings.self_train.backbone, choices.model]
+    named.append(settings.self_train.robust_weights)
     is_free = not any(named) and settings.model.weights == "pretrained" and settings.pretrain.backbone != "same"
     return is_free and choices.kind == "photos" and settings.norm == "linf" and settings.eps < SMALL_EPS
 
