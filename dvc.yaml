@@ -25,6 +25,7 @@ stages:
       - srouda_core/config/names.py
       - srouda_core/config/params.py
       - srouda_core/config/schema.py
+      - srouda_core/config/trees.py
       - srouda_core/data/copies.py
       - srouda_core/data/depth.py
       - srouda_core/data/domains.py
@@ -70,6 +71,7 @@ stages:
       - srouda_core/config/names.py
       - srouda_core/config/params.py
       - srouda_core/config/schema.py
+      - srouda_core/config/trees.py
       - srouda_core/data/appearance.py
       - srouda_core/data/augment.py
       - srouda_core/data/copies.py
@@ -150,6 +152,7 @@ stages:
       - srouda_core/config/names.py
       - srouda_core/config/params.py
       - srouda_core/config/schema.py
+      - srouda_core/config/trees.py
       - srouda_core/data/appearance.py
       - srouda_core/data/augment.py
       - srouda_core/data/copies.py
@@ -235,6 +238,7 @@ stages:
       - srouda_core/config/names.py
       - srouda_core/config/params.py
       - srouda_core/config/schema.py
+      - srouda_core/config/trees.py
       - srouda_core/data/prepared.py
       - srouda_core/data/shards.py
       - srouda_core/data/table.py

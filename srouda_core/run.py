@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from .config.names import check_domain, named_domain
-from .config.params import Cell, Params, overrides_of
+from .config.params import Cell, Params
 from .config.schema import Task
+from .config.trees import overrides_of
 from .errors import UserError, plain_os_errors
 from .files import cache_folder
 from .hardware import tuned

@@ -19,6 +19,7 @@ AllTasks = Annotated[bool, Option("--all-tasks", help="Every task of the grid.")
 
 def load_params(file: Path | None, assignments: list[str] | None, named: dict[str, Any] | None = None) -> Params:
     """`named` maps keys to the values of a command's own options; those that were not given are None."""
-    from srouda_core.config.params import Params, overrides_of, parse_assignments
+    from srouda_core.config.params import Params
+    from srouda_core.config.trees import overrides_of, parse_assignments
 
     return Params.load(file, overrides_of(named or {}, parse_assignments(assignments or [])))

@@ -37,7 +37,7 @@ def run(
     assignments: Assignments = None,
 ) -> None:
     """Run every stage for one task, without DVC or git. The same command resumes a run that was stopped."""
-    from srouda_core.config.params import parse_assignments
+    from srouda_core.config.trees import parse_assignments
 
     load_params(params, assignments, {"self_train.method": method, "preset": preset, "effort": effort})  # before torch
     from srouda_core.run import adapt

@@ -14,8 +14,9 @@ from PIL import Image, ImageCms, ImageDraw
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from srouda_core.config.params import Params, overrides_of, parse_assignments
+from srouda_core.config.params import Params
 from srouda_core.config.schema import Task
+from srouda_core.config.trees import overrides_of, parse_assignments
 from srouda_core.data.named import NAMED
 from srouda_core.data.prepare import Preparation
 from srouda_core.data.prepared import TrainingData

@@ -223,7 +223,9 @@ def test_a_small_eps_gives_photos_another_student_at_its_own_rate_and_the_same_t
         each.self_train.backbone_lr for each in (small, settings(0.1, earlier), settings(0.1, model=earlier.model))
     }
     assert len(rates) == 1 and rates.pop() < usual.self_train.backbone_lr / 10
-    others = [{"kind": "thumbnails"}, {"kind": earlier}, {"preset": "paper"}, {"pretrain": {"backbone": "same"}}]
+    assert settings("2/255", earlier).self_train == small.self_train
+    resnet = Choices(kind="photos", model={"backbone": "resnet18"})
+    others = [{"kind": "thumbnails"}, {"kind": resnet}, {"preset": "paper"}, {"pretrain": {"backbone": "same"}}]
     others += [{"model": {"resolution": 56}}, {"model": {"weights": "resnet18.safetensors"}}]
     others.append({"self_train": {"method": "tarot", "robust_weights": "resnet18.pt"}})
     assert all(settings("2/255", **own).self_train.backbone is None for own in others)

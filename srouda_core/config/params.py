@@ -1,29 +1,20 @@
-"""Reads params files and layers them into settings."""
+"""Layers the recipe, the measurements, params files, a row and overrides into settings."""
 
-import reprlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
-from os import PathLike, fspath
 from pathlib import Path
 from types import NoneType
 from typing import Any, NamedTuple, get_args
-
-from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML
 
 from ..errors import UserError, suggestion
 from ..files import CORE
 from .choices import Choices
 from .names import check_domain, method_names, named_domain
 from .schema import KINDS, Effort, Generalisation, Grid, Kind, Settings, Task, Workload
+from .trees import Tree, as_tree, merge, only_known, read_params, validate
 
-Tree = dict[str, Any]
-
-SMALL_EPS = 3.9 / 255
-MAX_PARAMS_BYTES = 1 << 20
-MAX_PARAMS_VALUES = 200_000
+SMALL_EPS = 3.9 / 255  # under 4/255, also where that is typed as 0.0156
 SETTING_KEYS = tuple(key for key in Settings.model_fields if key != "seed")
 TOP_KEYS = (*SETTING_KEYS, "grid", "folders", "recipes", "dial", "dial_flags", "teachers", "students", "tables")
 # What each kind of variant may change: DVC would miss any other change, or apply it to the wrong stage.
@@ -31,40 +22,6 @@ VARIANT_KEYS = {
     "teachers": ("pretrain", "model", "effort"),
     "students": ("self_train", "model", "norm", "eps", "effort"),
 }
-
-
-def _check_size(root: Any, origin: str) -> None:
-    """Before any value is built: aliases and merge keys can make a small file huge, or endless."""
-    pending = [root]
-    for _ in range(MAX_PARAMS_VALUES):
-        if not pending:
-            return
-        node = pending.pop()
-        children = node if isinstance(node, tuple) else getattr(node, "value", None)
-        pending += children if isinstance(children, list | tuple) else ()
-        if len(pending) > MAX_PARAMS_VALUES:
-            break
-    raise UserError(f"{origin} expands to more than the limit of {MAX_PARAMS_VALUES:,} values. Use fewer aliases.")
-
-
-def parse_yaml(content: bytes | str, origin: str) -> Any:
-    yaml = YAML(typ="safe", pure=True)
-    try:
-        root = yaml.compose(content)
-        _check_size(root, origin)
-        return root and yaml.constructor.construct_document(root)
-    except UserError:
-        raise
-    except Exception as error:  # its constructors pass on whatever int, float and date raise
-        raise UserError(f"{origin} is not valid YAML: {str(error)[:600]}") from None
-
-
-def read_params(path: Path) -> Tree:
-    if not path.is_file():
-        raise UserError(f"--params: {path} is not a file.")
-    if path.stat().st_size > MAX_PARAMS_BYTES:
-        raise UserError(f"{path} is larger than the limit of 1 MB for a params file. Is it the right file?")
-    return _mapping(parse_yaml(path.read_bytes(), str(path)), str(path))
 
 
 def shipped_path() -> Path:
@@ -76,25 +33,8 @@ def shipped_path() -> Path:
 def shipped() -> Tree:
     recipes = {file.stem: read_params(file) for file in sorted((CORE / "config/recipes").glob("*.yaml"))}
     tree = read_params(shipped_path())
-    _only_known(tree, TOP_KEYS, f"{shipped_path()}: ")
+    only_known(tree, TOP_KEYS, f"{shipped_path()}: ")
     return merge({"recipes": recipes}, tree)
-
-
-def _mapping(value: Any, key: str) -> Tree:
-    if not isinstance(value, dict | None):
-        raise UserError(f"{key} must hold `key: value` lines, not {reprlib.repr(value)}.")
-    return value or {}
-
-
-def merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> Tree:
-    """The layer wins, except where it is null."""
-    merged = dict(base)
-    for key, value in layer.items():
-        if isinstance(value, dict) and isinstance(merged.get(key), dict):
-            merged[key] = merge(merged[key], value)
-        elif value is not None or key not in merged:
-            merged[key] = value
-    return merged
 
 
 def _reset(chosen: Tree, overrides: Tree, recipe: Any, default: Any, schema: Any) -> Tree:
@@ -112,61 +52,15 @@ def _reset(chosen: Tree, overrides: Tree, recipe: Any, default: Any, schema: Any
     return chosen
 
 
-def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
-    parts = [assignment.partition("=") for assignment in assignments]
-    for key, equals, _ in parts:
-        if not equals:
-            raise UserError(f"--set {key}: write KEY=VALUE, such as self_train.steps=500.")
-    return {key.strip(): text for key, _, text in parts}
-
-
-def overrides_of(options: Mapping[str, Any], assigned: Mapping[str, Any]) -> Tree:
-    """From dotted keys. Options that were not given are None; assigned text is read as YAML."""
-    given = {key: value for key, value in options.items() if value is not None}
-    given |= {
-        key: parse_yaml(value, f"--set {key}") if isinstance(value, str) else value for key, value in assigned.items()
-    }
-    overrides: Tree = {}
-    for key, value in given.items():
-        layer: Any = fspath(value) if isinstance(value, PathLike) else value
-        for part in reversed(key.split(".")):
-            layer = {part: layer}
-        overrides = merge(overrides, layer)
-    return overrides
-
-
-def validate[Schema: BaseModel](schema: type[Schema], tree: Any, prefix: str = "") -> Schema:
-    try:
-        return schema.model_validate(tree)
-    except ValidationError as invalid:
-        raise UserError("\n".join(prefix + _explain(schema, error) for error in invalid.errors())) from None
-
-
-def _explain(schema: Any, error: Any) -> str:
-    key = ".".join(map(str, error["loc"]))
-    if error["type"] in ("extra_forbidden", "invalid_key"):
-        for part in error["loc"][:-1]:
-            schema = schema.__args__[0] if isinstance(part, int) else schema.model_fields[part].annotation
-        return f"{key}: unknown key. {suggestion(str(error['loc'][-1]), getattr(schema, 'model_fields', ()))}"
-    if error["type"] == "value_error":
-        return f"{key}: {error['ctx']['error']}"
-    if error["type"] == "missing":
-        return f"{key}: missing. Add it."
-    return f"{key}: {error['msg']}, not {reprlib.repr(error['input'])}."
-
-
-def _only_known(keys: Iterable[Any], known: Iterable[str], prefix: str = "") -> None:
-    for key in keys:
-        if key not in known:
-            raise UserError(f"{prefix}{key}: unknown key. {suggestion(str(key), known)}")
-
-
-def _suits_small_eps(settings: Settings, chosen: Tree, choices: Choices) -> bool:
-    """Not where the user, the teacher or an earlier model decides what the student is."""
-    named = [*map(chosen["model"].get, ("backbone", "resolution")), settings.self_train.backbone, choices.model]
-    named.append(settings.self_train.robust_weights)
-    is_free = not any(named) and settings.model.weights == "pretrained" and settings.pretrain.backbone != "same"
-    return is_free and choices.kind == "photos" and settings.norm == "linf" and settings.eps < SMALL_EPS
+def _student_sections(usual: Settings, chosen: Tree, choices: Choices, for_small_eps: str | None) -> list[str]:
+    """The recipe's sections that follow from what the student is. `usual` holds the settings without them."""
+    student = usual.self_train.backbone or chosen["model"].get("backbone") or choices.model.get("backbone")
+    named = (*map(chosen["model"].get, ("backbone", "resolution")), usual.self_train.backbone)
+    is_named = any(named) or usual.self_train.robust_weights or usual.model.weights != "pretrained"
+    is_free = not is_named and usual.pretrain.backbone != "same" and student in (None, for_small_eps)
+    is_small = is_free and choices.kind == "photos" and usual.norm == "linf" and usual.eps < SMALL_EPS
+    student = (for_small_eps if is_small else student) or usual.model.backbone
+    return ["small-eps"] * is_small + ["dinov2"] * ("dinov2" in student)
 
 
 class Cell(NamedTuple):
@@ -193,7 +87,7 @@ class Params:
         if path is None and local.is_file() and not local.samefile(shipped_path()):
             path = local
         user = read_params(path) if path else {}
-        _only_known(user, TOP_KEYS, f"{path}: ")
+        only_known(user, TOP_KEYS, f"{path}: ")
         params = cls(merge(dict.fromkeys(TOP_KEYS) | shipped(), user), overrides or {})
         params._check_variants()
         for kind in KINDS:
@@ -202,14 +96,29 @@ class Params:
 
     def _check_variants(self) -> None:
         for group, allowed in VARIANT_KEYS.items():
-            for name, variant in _mapping(self.tree[group], group).items():
-                _only_known(_mapping(variant, f"{group}.{name}"), allowed, f"{group}.{name}.")
+            for name, variant in as_tree(self.tree[group], group).items():
+                only_known(as_tree(variant, f"{group}.{name}"), allowed, f"{group}.{name}.")
 
     def _layer(self, group: str, name: Any, key: str) -> Tree:
-        known = _mapping(self.tree[group], group)
+        known = as_tree(self.tree[group], group)
         if not isinstance(name, str) or name not in known:
             raise UserError(f"{key}: '{name}' is not under `{group}`. {suggestion(str(name), map(str, known))}")
-        return _mapping(known[name], f"{group}.{name}")
+        return as_tree(known[name], f"{group}.{name}")
+
+    def _recipe(self, chosen: Tree, choices: Choices) -> tuple[Tree, Tree]:
+        """The preset's sections that apply, merged; and `chosen` without what an override of null undoes."""
+        sections, prefix = self._layer("recipes", chosen["preset"], "preset"), f"recipes.{chosen['preset']}."
+        only_known(sections, ["all", *KINDS, "small-eps", "dinov2", *method_names("STUDENTS")], prefix)
+        method = str(as_tree(chosen["self_train"], "self_train").get("method"))
+
+        def merged(*names: str) -> Tree:
+            return reduce(merge, (as_tree(sections.get(name), prefix + name) for name in names))
+
+        usual = merged("all", choices.kind, method)
+        chosen = _reset(chosen, self.overrides, usual, shipped(), Settings)
+        for_small_eps = as_tree(merged("small-eps").get("self_train"), f"{prefix}small-eps.self_train").get("backbone")
+        further = _student_sections(validate(Settings, merge(usual, chosen)), chosen, choices, for_small_eps)
+        return merged("all", choices.kind, *further, method), chosen
 
     def settings(self, choices: Kind | Choices, cell: Cell | None = None, workload: Workload | None = None) -> Settings:
         """The recipe, then what was measured, the user's values, the row and the overrides."""
@@ -224,21 +133,7 @@ class Params:
         }
         own = {key: self.tree[key] for key in SETTING_KEYS} | {"seed": cell.seed if cell else 0}
         chosen = reduce(merge, [own, *variants.values(), self.overrides])
-        recipes = self._layer("recipes", chosen["preset"], "preset")
-        _only_known(
-            recipes, ["all", *KINDS, "small-eps", "dinov2", *method_names("STUDENTS")], f"recipes.{chosen['preset']}."
-        )
-        method, prefix = str(_mapping(chosen["self_train"], "self_train").get("method")), f"recipes.{chosen['preset']}"
-
-        def recipe_of(*names: str) -> Tree:
-            return reduce(merge, (_mapping(recipes.get(name), f"{prefix}.{name}") for name in names))
-
-        written = recipe_of("all", choices.kind, method)
-        chosen = _reset(chosen, self.overrides, written, shipped(), Settings)
-        further = ["small-eps"] * _suits_small_eps(validate(Settings, merge(written, chosen)), chosen, choices)
-        layered = reduce(merge, [recipe_of("all", choices.kind, *further, method), {"model": choices.model}, chosen])
-        further += ["dinov2"] * ("dinov2" in (layered["self_train"].get("backbone") or layered["model"]["backbone"]))
-        written = recipe_of("all", choices.kind, *further, method)
+        written, chosen = self._recipe(chosen, choices)
         # The user's values fill the recipe's gaps, and win again after the choices.
         recipe = choices.applied_to(validate(Settings, merge(written, chosen)).model_dump())
         settings = validate(Settings, merge(recipe, chosen))
@@ -272,7 +167,7 @@ class Params:
         return grid
 
     def generalisation(self, flags: Tree) -> Generalisation:
-        settings = validate(Generalisation, merge(_mapping(self.tree["dial_flags"], "dial_flags"), flags), "--")
+        settings = validate(Generalisation, merge(as_tree(self.tree["dial_flags"], "dial_flags"), flags), "--")
         if shared := set(settings.te_d) & set(settings.tr_d or ()):
             raise UserError(f"--tr_d: domain {min(shared)} is also in --te_d. A test domain must stay unseen.")
         if not settings.training_domains:

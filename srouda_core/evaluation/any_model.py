@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ..attacks.named import check_labels, threat_of
-from ..config.params import merge, shipped, validate
+from ..config.params import shipped
 from ..config.schema import Evaluate
+from ..config.trees import merge, validate
 from ..data import splits
 from ..data.domains import Domain
 from ..data.images import Decoder
