@@ -63,6 +63,8 @@ pretrain:  # the teacher
   backbone_lr: null  # the backbone's share of lr
   weight_decay: null
   schedule: null  # one-cycle, inverse or constant
+  layer_decay: null  # the share by which the rate falls with each twelfth of the backbone, from the top down
+  clip: null  # the gradient's largest norm, up to 1; 0 for no limit
   alignment: null  # multiplies the method's published weight
   balance: null  # 1 draws the source's classes equally often, 0 as they come
   debias: null  # how fast the teacher's own labels are biased against a cluster that locks to a wrong class; 0 for never
@@ -100,6 +102,8 @@ self_train:  # the student
   backbone_lr: null
   weight_decay: null
   schedule: null
+  layer_decay: null
+  clip: null
   rehearse: null  # and at least this share, with more for classes that the target seldom shows
   attack_steps: null  # of the training attack; raised during the run if the model learns to beat it alone
   random_start: null

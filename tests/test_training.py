@@ -29,10 +29,11 @@ from torch import nn
 
 from srouda_core import load_model
 from srouda_core.attacks.ascent import input_gradient, margin
+from srouda_core.config.schema import Optimiser
 from srouda_core.errors import DivergedError, UserError
 from srouda_core.files import fingerprint
 from srouda_core.hardware import pick_device
-from srouda_core.methods.base import Setup
+from srouda_core.methods.base import Setup, Trainable
 from srouda_core.methods.students.srouda import SRoUDA
 from srouda_core.methods.table import STUDENTS, TEACHERS
 from srouda_core.methods.views import PixelViews
@@ -42,6 +43,7 @@ from srouda_core.models.frozen import Frozen
 from srouda_core.training import loop as loop_module
 from srouda_core.training.building import new_model
 from srouda_core.training.loop import Loop
+from srouda_core.training.optimisers import ScheduledOptimiser
 from srouda_core.training.records import TrainingState
 from srouda_core.training.sampler import Sampler
 from srouda_core.training.trainer import Trainer
@@ -238,6 +240,21 @@ def test_catastrophic_overfitting_is_detected_and_lengthens_the_attack():
     method.adversary.attack.frozen.module = Overfitted()
     method.adversary.review(images, loop)
     assert method.adversary.steps == 3 and "goes on with 3 steps" in loop.history.notes[0]
+
+
+def test_layer_decay_and_clipping_scale_a_step_as_stated():
+    model = nn.ModuleDict(
+        {"backbone": nn.ParameterList(torch.zeros(1) for _ in range(12)), "head": nn.Linear(4, 1, False)}
+    )
+    nn.init.zeros_(model.head.weight)
+    rates = {"lr": 1, "backbone_lr": 0.1, "layer_decay": 0.5, "clip": 1}
+    settings = Optimiser(optimiser="sgd", weight_decay=0, schedule="constant", **rates)
+    sum(parameter.sum() for parameter in model.parameters()).backward()  # sixteen ones: a norm of four
+    ScheduledOptimiser(Trainable(settings, [model])).step(0, 1)
+    first_step = -1.9 / 4  # of Nesterov's momentum
+    assert model.head.weight[0].tolist() == pytest.approx([first_step] * 4, rel=1e-4)
+    expected = [first_step * 0.1 * 0.5**depth for depth in reversed(range(12))]
+    assert [weight.item() for weight in model.backbone] == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_mirrored_model_is_saved_as_the_mean_over_both_views():

@@ -99,6 +99,8 @@ class Optimiser(Section):
     backbone_lr: Weight
     weight_decay: Weight
     schedule: Literal["one-cycle", "inverse", "constant"]
+    layer_decay: OffUnlessGiven = 0
+    clip: OffUnlessGiven = 0
 
 
 class Training(Optimiser):

@@ -1,6 +1,7 @@
 """Optimisers, their schedules, and their state as plain tensors."""
 
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..methods.base import Trainable
 from .muon import Muon, suits_muon
 
 WARM_UP = 0.1
+LEVELS = 12  # of the rate under layer-wise decay, over the backbone's tensors in their order
 # TLlib's decay for MDD over its 20,000 steps, stretched to whatever length the schedule has.
 INVERSE_DECAY = 0.0002 * 20_000
 
@@ -31,21 +33,24 @@ class ScheduledOptimiser:
         other = [parameter for name, parameter in named if "backbone." not in name]
         self.parameters = [*backbone, *other]
 
-        def group(parameters: list[Any], share: float) -> dict[str, Any]:
-            return {"params": parameters, "share": share, "lr": settings.lr}
+        shares = dict.fromkeys(other, 1.0)
+        for place, parameter in enumerate(reversed(backbone)):
+            shares[parameter] = settings.backbone_lr * (1 - settings.layer_decay) ** (LEVELS * place // len(backbone))
+
+        def groups(parameters: list[Any]) -> list[dict[str, Any]]:
+            alike = groupby(parameters, shares.get)
+            return [{"params": list(members), "share": share, "lr": settings.lr} for share, members in alike]
 
         self.optimisers: list[torch.optim.Optimizer] = []
-        if settings.optimiser == "muon":
-            matrices = group([parameter for parameter in backbone if suits_muon(parameter)], settings.backbone_lr)
-            self.optimisers.append(Muon([matrices], settings.weight_decay))
+        if settings.optimiser == "muon" and (matrices := [*filter(suits_muon, backbone)]):
+            self.optimisers.append(Muon(groups(matrices), settings.weight_decay))
             backbone = [parameter for parameter in backbone if not suits_muon(parameter)]
-        groups = [group(backbone, settings.backbone_lr), group(other, 1)]
         options: dict[str, Any] = {"weight_decay": settings.weight_decay, "fused": True}
         if settings.optimiser == "sgd":
-            self.optimisers.append(torch.optim.SGD(groups, momentum=0.9, nesterov=True, **options))
+            self.optimisers.append(torch.optim.SGD(groups(backbone + other), momentum=0.9, nesterov=True, **options))
         else:
             kind = torch.optim.Adam if settings.optimiser == "adam" else torch.optim.AdamW
-            self.optimisers.append(kind(groups, **options))
+            self.optimisers.append(kind(groups(backbone + other), **options))
         self._owners = {
             parameter: optimiser
             for optimiser in self.optimisers
@@ -54,6 +59,8 @@ class ScheduledOptimiser:
         }
 
     def step(self, index: int, steps: int) -> None:
+        if self.settings.clip:
+            torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.clip)
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = self.settings.lr * group["share"] * rate_share(self.settings.schedule, index, steps)

@@ -44,10 +44,10 @@ thumbnails:  # the same for photos of up to 64 px, which both networks enlarge
   evaluate: {sample: 32}
 
 small-eps:  # for photos under 4/255, unless you name the student: it has little to unlearn, so one that knows more wins
-  self_train: {backbone: dinov2, steps: 800, attack_steps: 1, eps_margin: 1/255}
+  self_train: {backbone: dinov2, steps: 800, attack_steps: 1}
 
-dinov2:  # as the student; at a ResNet's rate it forgets what it knows
-  self_train: {optimiser: adamw, backbone_lr: 0.006}
+dinov2:  # as the student; at a ResNet's rate it forgets what it knows, its first layers soonest
+  self_train: {optimiser: adamw, backbone_lr: 0.03, layer_decay: 0.2, clip: 0.1}
 
 certified:  # a network that suits interval bounds learns from scratch, whatever the teacher
   self_train:
