@@ -160,6 +160,7 @@ students:
   undefended: {self_train: {method: uda}}
   no-meta: {self_train: {meta: none}}
   scalar-meta: {self_train: {meta: scalar}}
+  exact-meta: {self_train: {meta: exact}}
   adamw: {self_train: {optimiser: adamw, backbone_lr: 0.33}}
   no-distillation: {self_train: {distil: 0}}
   no-borrowing: {self_train: {borrow: 0}}
@@ -226,13 +227,9 @@ tables:
                       {name: at-uda, teacher: mdd, student: at-uda}, {name: uda-at, teacher: mdd, student: uda-at},
                       {name: srouda, teacher: mdd, student: srouda}]
   table2-usps:  # its first two tasks
-    tasks: &usps [{name: mnist-usps, source: mnist, target: usps}, {name: usps-mnist, source: usps, target: mnist}]
-    <<: *one
-    rows: *baselines
+    {<<: *one, rows: *baselines, tasks: &usps [{name: mnist-usps, source: mnist, target: usps}, {name: usps-mnist, source: usps, target: mnist}]}
   table3:  # Table 3, with -S 'evaluate.attacks=[fgsm,pgd10,pgd20,cw]'
-    tasks: [{name: stl10-cifar10, source: stl10, target: cifar10}]
-    <<: *one
-    rows: *baselines
+    {<<: *one, rows: *baselines, tasks: [{name: stl10-cifar10, source: stl10, target: cifar10}]}
   table4:  # Table 4
     tasks: [{name: webcam-amazon, source: webcam, target: amazon}, {name: dslr-amazon, source: dslr, target: amazon}]
     seeds: [0]
@@ -286,17 +283,16 @@ tables:
     rows: [{name: twentieth, teacher: poor, student: twentieth}, {name: fifth, teacher: fifth, student: fifth},
            {name: half, teacher: half, student: half}, {name: srouda, teacher: mdd, student: srouda},
            {name: triple, teacher: triple, student: triple}]
+  ideas:  # the paper's ideas, where the teacher has much to learn; see docs/results.md for the settings
+    tasks: [&mnist-m {name: mnist-mnistm, source: mnist, target: data/mnist-m}]
+    seeds: [0, 1, 2]
+    teachers: [mdd, no-rma, no-alignment]
+    rows: [{name: no-mdd, teacher: no-alignment, student: srouda}, {name: no-rma, teacher: no-rma, student: srouda},
+           {name: no-meta, teacher: mdd, student: no-meta}, {name: exact-meta, teacher: mdd, student: exact-meta},
+           {name: srouda, teacher: mdd, student: srouda}]
   rivals:  # at equal time for the second stage
-    tasks: *usps
-    <<: *one
-    rows: &rivals [{name: dial, teacher: mdd, student: dial-timed}, {name: artuda, teacher: mdd, student: artuda-timed},
-                   {name: dart, teacher: mdd, student: dart-timed}, {name: tarot, teacher: mdd, student: tarot-timed},
-                   {name: srouda, teacher: mdd, student: srouda}]
-  rivals-photos:
-    tasks: [{name: amazon-webcam, source: amazon, target: webcam}]
-    <<: *one
-    rows: *rivals
-  wide-eps:  # the field's usual budget for digits
-    tasks: *usps
-    <<: *one
-    rows: [{name: wide-eps, teacher: mdd, student: wide-eps}]
+    {<<: *one, tasks: *usps, rows: &rivals [{name: dial, teacher: mdd, student: dial-timed}, {name: artuda, teacher: mdd, student: artuda-timed},
+     {name: dart, teacher: mdd, student: dart-timed}, {name: tarot, teacher: mdd, student: tarot-timed}, {name: srouda, teacher: mdd, student: srouda}]}
+  rivals-photos: {<<: *one, rows: *rivals, tasks: [&amazon-webcam {name: amazon-webcam, source: amazon, target: webcam}]}
+  methods: {<<: *one, rows: *rivals, tasks: [{name: mnist-usps, source: mnist, target: usps}, *mnist-m, *amazon-webcam]}
+  wide-eps: {<<: *one, tasks: *usps, rows: [{name: wide-eps, teacher: mdd, student: wide-eps}]}  # the field's usual budget for digits

@@ -1,6 +1,7 @@
 """Which device and number format to compute with."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -127,21 +128,31 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def _glibc(function: str, *arguments: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        getattr(ctypes.CDLL(None), function)(*arguments)
+
+
+def release_memory() -> None:
+    """Between pieces of work whose tensors differ in size, so that the next does not pile up on the last one's gaps."""
+    gc.collect()  # traced models hold their weights in cycles
+    _glibc("malloc_trim", 0)
+
+
 @contextmanager
 def tuned(device: str | None = None) -> Iterator[None]:
     """The device, and process-wide settings for long work. They end with the block, as far as glibc lets them."""
     trim_threshold, mmap_threshold = -1, -3
-    mallopt = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else lambda *_: 0
     # By default glibc returns every large tensor to the kernel, and each step faults the pages in again.
-    mallopt(mmap_threshold, 1 << 25)  # the most that every glibc accepts
-    mallopt(trim_threshold, 1 << 29)
+    _glibc("mallopt", mmap_threshold, 1 << 25)  # the most that every glibc accepts
+    _glibc("mallopt", trim_threshold, 1 << 29)
     before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
         with use_device(device):
             yield
     finally:
         torch.backends.cudnn.deterministic = before
-        mallopt(trim_threshold, 1 << 26)
+        _glibc("mallopt", trim_threshold, 1 << 26)
 
 
 def describe(device: torch.device) -> str:

@@ -19,6 +19,7 @@ from .data.prepared import TrainingData
 from .errors import UserError
 from .evaluation.evidence import Evaluation, gather_evidence
 from .files import RUN_MARKER, code_fingerprint, file_fingerprint, files_below, fingerprint
+from .hardware import release_memory
 from .measuring.survey import survey
 from .methods.table import STUDENTS, TEACHERS
 from .models.checkpoint import ModelRecord, read_checkpoint
@@ -59,6 +60,7 @@ class Stage:
         return fingerprint(settings, inputs, code_fingerprint(*self.code))
 
     def run(self, job: Job) -> object:
+        release_memory()
         return self.work(job, job.locate(self, job.cell)) if self.parallel or not group.rank() else None
 
 
@@ -133,6 +135,7 @@ def _pretrain(job: Job, folder: Path) -> None:
     choices, second_opinion = survey(job.settings, job.data, job.progress)
     if job.cell.teacher is None and not group.rank():  # in a grid, the students are not known yet
         announce(job.settings(choices), job.data, job.progress)
+    release_memory()
     job.trainer(PRETRAIN, choices).pretrain(folder, second_opinion)
 
 

@@ -21,19 +21,22 @@ def training_curves(
     files = sorted(snapshots.glob("*.safetensors"))
     if not files or not trial.labelled:
         return []
-    rows, student, teacher = trial.rows[:sample], deepcopy(trial.model), deepcopy(teacher)
+    rows, student, head = trial.rows[:sample], deepcopy(trial.model), deepcopy(teacher.network.head)
     points, embeddings = [], None
     for file in files:
         snapshot, tensors = Snapshot.read(file)
         student.load_state_dict(under("student.", tensors))
         teacher_state = under("teacher.", tensors)
         whole = "mean" in teacher_state  # of a frozen teacher, only the head is kept
-        (teacher.network if whole else teacher.network.head).load_state_dict(teacher_state)
+        if whole:
+            teacher = deepcopy(teacher)
+            head = teacher.network.head
+        (teacher.network if whole else head).load_state_dict(teacher_state)
         with torch.no_grad(), computing_in(teacher, pick_precision(trial.device, trial.attacker.precision)):
             if whole or embeddings is None:
                 chunks = trial.chunks(rows)
                 embeddings = torch.cat([teacher.network.embed(teacher.pool(trial.pixels(chunk))) for chunk in chunks])
-        pseudo_labels = exact_logits(teacher.network.head, embeddings).argmax(1).cpu()
+        pseudo_labels = exact_logits(head, embeddings).argmax(1).cpu()
         then = Trial(student, trial.images, trial.indices[rows], trial.device, trial.attacker.precision)
         outcomes = then.correct, then.robust("pgd10", threat, then.correct), pseudo_labels == then.labels
         clean, robust, teachers = (float(outcome.float().mean()) for outcome in outcomes)

@@ -22,6 +22,7 @@ NEIGHBOURS = 10
 
 # With pretrained features. Likeness to the nearest class is a share of that which the best tenth of the target has.
 STRANGE_FROM_AFAR, SURELY_STRANGE, STRANGE_AMONG_MANY, SOFTNESS = 0.12, 0.3, 0.43, 0.03
+OF_ITS_CLASS = 0.45  # from afar, a stranger is also under this share of the likeness that its nearest class reaches
 STRAYS, MANY = 0.15, 0.25  # shares of the target that are surely strange; known classes alone can make the first
 FAR, NEAR = 0.4, 0.45  # cosines between the domains' means; from afar, a known class too can be very unlike its source
 
@@ -55,12 +56,15 @@ def far_from_every_class(source: Tensor, labels: Tensor, target: Tensor, classes
     # A domain's mean is its look only as far as it holds many classes.
     smooth = graph.spread(target)
     shares = likeness(smooth, 0)[1].bincount() / len(target)
-    nearest = likeness(smooth, 1 - float(shares.square().sum()))[0]
-    nearest = nearest / nearest.quantile(0.9).clamp(min=1e-6)
+    nearest, its_class = likeness(smooth, 1 - float(shares.square().sum()))
+    nearest = (nearest / nearest.quantile(0.9).clamp(min=1e-6)).clamp(min=1e-6)
+    # Each image weighs as its likeness, so that a class's best matches set its level.
+    level = its_class.bincount(nearest.square())[its_class] / its_class.bincount(nearest)[its_class]
+    from_afar = (OF_ITS_CLASS * level).clamp(max=STRANGE_FROM_AFAR)
     plenty = _ramp((nearest < SURELY_STRANGE).float().mean(), STRAYS, MANY)
     closeness = _ramp(F.cosine_similarity(target.mean(0), centroids.mean(0), 0), FAR, NEAR)
     limit = SURELY_STRANGE + plenty * (STRANGE_AMONG_MANY - SURELY_STRANGE)
-    return _ramp(STRANGE_FROM_AFAR + closeness * (limit - STRANGE_FROM_AFAR) - nearest, -SOFTNESS, SOFTNESS)
+    return _ramp(from_afar + closeness * (limit - from_afar) - nearest, -SOFTNESS, SOFTNESS)
 
 
 def made_up_outliers(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,17 +9,17 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..attacks.threat import Threat
 from ..config.choices import Choices
 from ..config.schema import Settings
 from ..data.prepared import TrainingData
 from ..files import fingerprint, locked, remove, replacing
-from ..hardware import describe, pick_device, seeded
+from ..hardware import describe, pick_device, release_memory, seeded
 from ..methods.base import Method, Setup, method_class
 from ..methods.table import STUDENTS, TEACHERS
-from ..methods.views import PixelViews, Views
+from ..methods.views import FeatureViews, PixelViews, Views
 from ..models.backbones import usable_resolution
 from ..models.checkpoint import read_checkpoint, save_model
 from ..models.classifier import Classifier
@@ -75,6 +75,9 @@ class Trainer:
             kind, views = method_class(entry), self._views(teacher)
             strangeness = self._strangeness(views) if kind.learns_strangers else None
             method = self._student_method(kind, views, strangeness, work)
+            if isinstance(views, FeatureViews):  # its features are all that is still needed of it
+                teacher.network.backbone = nn.Identity()
+                release_memory()
             count = self.settings.self_train.snapshots
             due = {round(steps * number / count) for number in range(1, count + 1)}
 
