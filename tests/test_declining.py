@@ -58,8 +58,8 @@ def test_from_afar_a_class_that_looks_little_like_its_source_is_no_stranger(look
 def test_from_afar_a_class_is_judged_by_its_own_best_matches():
     axes, labels = torch.eye(64), torch.arange(9).repeat(20)
     target = axes[labels] + 1.2 * axes[63] + 0.02 * torch.randn(180, 64)
-    target[labels == 8] += axes[62] - 0.92 * axes[8]  # under a tenth of the others' likeness
-    assert strangers.far_from_every_class(axes[labels], labels, target, 9)[labels == 8].mean() < 0.3
+    target[labels == 8] += axes[62] - 0.96 * axes[8]  # under a tenth of the others' likeness
+    assert strangers.far_from_every_class(axes[labels], labels, target, 9)[labels == 8].mean() < 0.1
 
 
 def test_a_cluster_that_one_detector_alone_finds_odd_is_no_stranger():
