@@ -7,7 +7,7 @@ import torch
 
 from ..attacks.threat import Threat
 from ..attacks.verdict import exact_logits
-from ..hardware import pick_precision
+from ..hardware import chunk_size, pick_precision
 from ..models.classifier import Classifier, computing_in
 from ..records import under
 from ..training.records import Snapshot
@@ -34,7 +34,7 @@ def training_curves(
         (teacher.network if whole else head).load_state_dict(teacher_state)
         with torch.no_grad(), computing_in(teacher, pick_precision(trial.device, trial.attacker.precision)):
             if whole or embeddings is None:
-                chunks = trial.chunks(rows)
+                chunks = rows.split(chunk_size(trial.pixels(rows[:1])))
                 embeddings = torch.cat([teacher.network.embed(teacher.pool(trial.pixels(chunk))) for chunk in chunks])
         pseudo_labels = exact_logits(head, embeddings).argmax(1).cpu()
         then = Trial(student, trial.images, trial.indices[rows], trial.device, trial.attacker.precision)
