@@ -148,6 +148,7 @@ def test_params_yaml_stays_short():
 
 @pytest.mark.parametrize("name", shipped()["tables"])
 def test_every_ready_grid_is_valid(name):
+    Path("data/mnist-m").mkdir(parents=True)
     assert Params(shipped() | {"grid": shipped()["tables"][name]}, {}).grid().rows
 
 
