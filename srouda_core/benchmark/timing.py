@@ -1,6 +1,5 @@
 """Times contenders in turn, on the same work."""
 
-import ctypes
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..hardware import describe, pick_device, pick_precision
+from ..hardware import describe, pick_device, pick_precision, release_memory
 
 Work = Callable[[], object]
 
@@ -49,7 +48,7 @@ def _peak_megabytes(work: Work) -> float | None:
     def kilobytes() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    release_memory()
     CLEAR_PEAK.write_text("5")
     held = kilobytes()
     work()
