@@ -286,10 +286,11 @@ tables:
   ideas:  # the paper's ideas, where the teacher has much to learn; see docs/results.md for the settings
     tasks: [&mnist-m {name: mnist-mnistm, source: mnist, target: data/mnist-m}]
     seeds: [0, 1, 2]
-    teachers: [mdd, no-rma, no-alignment]
-    rows: [{name: no-mdd, teacher: no-alignment, student: srouda}, {name: no-rma, teacher: no-rma, student: srouda},
-           {name: no-meta, teacher: mdd, student: no-meta}, {name: exact-meta, teacher: mdd, student: exact-meta},
-           {name: srouda, teacher: mdd, student: srouda}]
+    teachers: &ablated [mdd, no-rma, no-alignment]
+    rows: &ideas [{name: no-mdd, teacher: no-alignment, student: srouda}, {name: no-rma, teacher: no-rma, student: srouda},
+                  {name: no-meta, teacher: mdd, student: no-meta}, {name: exact-meta, teacher: mdd, student: exact-meta},
+                  {name: srouda, teacher: mdd, student: srouda}]
+  ideas-photos: {seeds: [0], teachers: *ablated, rows: *ideas, tasks: [{name: photo-cartoon, source: pacs-photo, target: pacs-cartoon}]}
   rivals:  # at equal time for the second stage
     {<<: *one, tasks: *usps, rows: &rivals [{name: dial, teacher: mdd, student: dial-timed}, {name: artuda, teacher: mdd, student: artuda-timed},
      {name: dart, teacher: mdd, student: dart-timed}, {name: tarot, teacher: mdd, student: tarot-timed}, {name: srouda, teacher: mdd, student: srouda}]}

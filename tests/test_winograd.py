@@ -7,15 +7,28 @@ from srouda_core.models import winograd
 from srouda_core.models.folded import Folded
 
 
-@pytest.mark.parametrize("size", [(1, 1), (4, 4), (7, 7), (3, 14), (9, 5)])
-def test_tiles_give_torchs_convolution_and_both_its_gradients(size):
-    maps, weight = (
-        torch.randn(shape, dtype=torch.double, requires_grad=True) for shape in [(3, 5, *size), (7, 5, 3, 3)]
-    )
-    ours, theirs = winograd.Convolution.apply(maps, weight), F.conv2d(maps, weight, padding=1)
+@pytest.mark.parametrize("side", [5, 7, 8, 16, 17])
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), (3, 1, 0), (5, 1, 0), (5, 2, 2), (5, 3, 1)])
+def test_tiles_give_torchs_convolution_and_its_gradients(side, kernel, stride, padding):
+    maps, weight, bias = inputs = [
+        torch.randn(shape, dtype=torch.double, requires_grad=True)
+        for shape in [(3, 5, side, side), (7, 5, kernel, kernel), 7]
+    ]
+    kernels = winograd.Kernels(weight.detach(), winograd.Geometry(side, kernel, stride, padding))
+    ours, theirs = winograd.Convolution.apply(maps, kernels, weight, bias), F.conv2d(*inputs, stride, padding)
     mixture = torch.randn_like(theirs)
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(each, [maps, weight], mixture) for each in (ours, theirs)))
+    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, mixture) for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+@pytest.mark.parametrize("size", [(28, 28), (9, 14), (31, 7)])
+@pytest.mark.parametrize("geometry", [(1, 1, 0), (3, 1, 1), (5, 1, 0), (4, 2, 1), (5, 2, 2), (7, 2, 3), (2, 3, 0)])
+def test_a_first_layers_gradient_is_autograds(channels, size, geometry):
+    layer, images = nn.Conv2d(channels, 6, *geometry), torch.randn(2, channels, *size, requires_grad=True)
+    ours, theirs = Folded(layer, None, False, torch.float32)(images), layer(images)
+    mixture = torch.randn_like(theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each, images, mixture) for each in (ours, theirs)))
 
 
 def test_a_folded_layer_follows_its_weights_in_tiles_too(monkeypatch):

@@ -28,7 +28,7 @@ def training_curves(
         student.load_state_dict(under("student.", tensors))
         teacher_state = under("teacher.", tensors)
         whole = "mean" in teacher_state  # of a frozen teacher, only the head is kept
-        if whole:
+        if whole and embeddings is None:
             teacher = deepcopy(teacher)
             head = teacher.network.head
         (teacher.network if whole else head).load_state_dict(teacher_state)

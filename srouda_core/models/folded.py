@@ -1,5 +1,6 @@
 """A layer with fixed weights, the batch norm and ReLU behind it folded in."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from ..hardware import channels_last
 from . import winograd
 from .layout import as_maps, as_volume, suits_batch_inner
 
-# With this few input channels a strided convolution's own backward pass fills a fraction of each vector.
+# With this few input channels a convolution's own backward pass fills a fraction of each vector.
 FEW_CHANNELS = 4
+BLOCK_VALUES = 16
 
 
 class Folded(nn.Module):
@@ -35,7 +37,7 @@ class Folded(nn.Module):
         self.weight = weight.detach().to(self.precision)
         self.bias = None if bias is None else bias.detach().to(self.precision)
         self.packed: dict[Any, Tensor] = {}
-        self.tiled: list[Tensor] = []
+        self.tiled: dict[winograd.Geometry, winograd.Kernels] = {}
 
     def forward(self, inputs: Tensor) -> Tensor:
         layer = self.layer
@@ -45,25 +47,15 @@ class Folded(nn.Module):
             if isinstance(layer, nn.Linear):
                 outputs = F.linear(inputs, self.weight, self.bias)
             elif winograd.pays(layer, inputs):
-                outputs = _TiledConvolution.apply(inputs, self)
+                if (shape := winograd.geometry_of(layer, inputs)) not in self.tiled:
+                    self.tiled[shape] = winograd.Kernels(self.weight, shape)
+                outputs = winograd.Convolution.apply(inputs, self.tiled[shape], None, self.bias)
             elif onednn and (layer.groups, layer.dilation) == (1, (1, 1)):
                 return _PackedConvolution.apply(inputs, self)  # type: ignore[no-any-return]
             else:
                 geometry = (layer.stride, layer.padding, layer.dilation, layer.groups)
                 outputs = F.conv2d(channels_last(inputs), self.weight, self.bias, *geometry)
         return outputs.relu_() if self.relu else outputs
-
-
-class _TiledConvolution(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, maps: Tensor, folded: Folded) -> Tensor:
-        context.kernels = folded.tiled = folded.tiled or winograd.transformed(folded.weight)
-        outputs = winograd.convolved(maps, context.kernels)
-        return outputs if folded.bias is None else outputs.add_(folded.bias[:, None, None])
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return winograd.input_gradient(gradient, context.kernels), None
 
 
 class _PackedConvolution(torch.autograd.Function):
@@ -103,7 +95,7 @@ class _PackedConvolution(torch.autograd.Function):
             into = {"grad_input": gradient} if gradient.data_ptr() != given.data_ptr() else {}
             gradient = torch.ops.aten.threshold_backward(gradient, lay_out(context.saved_tensors[0]), 0, **into)
         stride, kernel = folded.layer.stride, folded.layer.kernel_size
-        square = stride[0] == stride[1] > 1 and kernel[0] == kernel[1]
+        square = stride[0] == stride[1] and kernel[0] == kernel[1]
         if square and not context.inner and folded.layer.in_channels <= FEW_CHANNELS:
             return _stem_gradient(folded, gradient, context.size), None
         key = ("backward", context.inner, len(gradient) > 2)
@@ -117,12 +109,21 @@ class _PackedConvolution(torch.autograd.Function):
 
 
 def _stem_gradient(folded: Folded, gradient: Tensor, size: tuple[int, int]) -> Tensor:
-    """One unstrided convolution with a channel for each phase of the stride, which fills the vectors."""
-    stride, (top, left) = folded.layer.stride[0], folded.layer.padding
-    if "phases" not in folded.packed:
-        spare = -folded.layer.kernel_size[0] % stride
-        by_phase = F.pixel_unshuffle(F.pad(folded.weight, (0, spare, 0, spare)), stride)
-        folded.packed["phases"] = channels_last(by_phase.transpose(0, 1).flip(2, 3))
-    phases = folded.packed["phases"]
-    spread = F.pixel_shuffle(F.conv2d(gradient, phases, padding=phases.shape[-1] - 1), stride)
+    """One convolution with a channel for each pixel of a small block of the image, which fills the vectors."""
+    layer, (top, left) = folded.layer, folded.layer.padding
+    stride = layer.stride[0]
+    step = max(1, math.isqrt(BLOCK_VALUES // layer.in_channels) // stride)  # of the gradient, from block to block
+    block = step * stride
+    if "blocks" not in folded.packed:
+        spare = -layer.kernel_size[0] % stride
+        by_phase = F.pad(folded.weight, (0, spare, 0, spare)).unflatten(2, (-1, stride)).unflatten(4, (-1, stride))
+        by_phase = by_phase.flip(2, 4).permute(1, 3, 5, 0, 2, 4)
+        shifted = [F.pad(by_phase, (x, step - 1 - x, y, step - 1 - y)) for y in range(step) for x in range(step)]
+        by_pixel = torch.stack(shifted).unflatten(0, (step, step)).permute(2, 0, 3, 1, 4, 5, 6, 7)
+        folded.packed["blocks"] = channels_last(by_pixel.flatten(0, 4))
+    blocks = folded.packed["blocks"]
+    reach = blocks.shape[-1] - step
+    if any((side + reach) % step for side in gradient.shape[2:]):  # or the last block would be left out
+        gradient = F.pad(gradient, (0, step - 1, 0, step - 1))
+    spread = F.pixel_shuffle(F.conv2d(gradient, blocks, stride=step, padding=reach), block)
     return F.pad(spread, (-left, size[1] + left - spread.shape[3], -top, size[0] + top - spread.shape[2]))

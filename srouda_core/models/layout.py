@@ -51,8 +51,9 @@ def is_plain(layer: nn.Conv2d) -> bool:
 class Conv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
         trains = self.training and isinstance(maps, Tensor) and is_plain(self)
-        if trains and self.bias is None and winograd.pays(self, maps):
-            return winograd.Convolution.apply(maps, self.weight)  # type: ignore[no-any-return]
+        if trains and winograd.pays(self, maps):
+            kernels = winograd.Kernels(self.weight.detach(), winograd.geometry_of(self, maps))
+            return winograd.Convolution.apply(maps, kernels, self.weight, self.bias)  # type: ignore[no-any-return]
         if not (trains and suits_batch_inner(self, maps)):
             return super().forward(maps)
         if maps.shape[2] < self.kernel_size[0]:  # here oneDNN's bf16 weight gradient reads memory that it never wrote
