@@ -36,6 +36,13 @@ def _block(inputs: int, outputs: int, kernel: int, stride: int, padding: int, dr
     return [convolution, nn.BatchNorm2d(outputs), *([nn.Dropout2d(dropout)] if dropout else []), nn.ReLU(inplace=True)]
 
 
+def start_as_xavier(*layers: nn.Module) -> None:
+    """As DomainLab's networks start. From torch's smaller weights they stay at chance on unseen colours."""
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+
+
 def _own(name: str, channels: int, side: int) -> tuple[list[nn.Module], int]:
     def after_two_pools(width: int) -> int:
         return width * (((side - 4) // 2 - 4) // 2) ** 2
@@ -56,6 +63,7 @@ def _own(name: str, channels: int, side: int) -> tuple[list[nn.Module], int]:
         layers += [nn.MaxPool2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(after_two_pools(50), 500)]
         return [*layers, nn.ReLU(), nn.Dropout()], 500
     layers = [*_block(channels, 32, 5, 1, 0), nn.MaxPool2d(2), *_block(32, 64, 5, 1, 0), nn.MaxPool2d(2)]
+    start_as_xavier(*layers)
     return [*layers, nn.Flatten()], after_two_pools(64)
 
 

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from ...data.shards import Batch
 from ...hardware import channels_last
+from ...models.backbones import start_as_xavier
 from ...models.classifier import Architecture, Head, Network, Outputs
 from ..base import Losses
 
@@ -29,6 +30,7 @@ class Latent(nn.Module):
         assert isinstance(width, int)
         self.log_variance = nn.Linear(width, LATENT)
         self.prior = nn.Embedding(head.linear.out_features, 2 * LATENT)
+        start_as_xavier(*head.modules())
         nn.init.zeros_(self.log_variance.weight)
         nn.init.constant_(self.log_variance.bias, -6)  # so that early noise does not drown the mean
         nn.init.zeros_(self.prior.weight)
