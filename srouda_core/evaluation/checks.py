@@ -71,7 +71,9 @@ def _coverage(trial: Trial) -> Check:
 def run_checks(trial: Trial, threat: Threat, sample: int) -> Checks:
     rows = trial.rows[:sample]
     correct, slack = trial.correct[rows], max(SLACK_IMAGES, SLACK_SHARE * len(rows))
-    survivors = {name: trial.robust(name, threat, correct) for name in ("fgsm", "pgd10", "pgd40", "square-short")}
+    survivors = {name: trial.robust(name, threat, correct) for name in ("fgsm", "pgd10", "pgd40")}
+    # Square costs most, and says nothing on an image that a gradient has already broken.
+    survivors["square-short"] = trial.robust("square-short", threat, survivors["pgd10"])
     count = {name: int(robust.sum()) for name, robust in survivors.items()}
     huge = threat.at(threat.diameter(trial.pixels(rows[:1]).numel()))
     left = int(trial.robust("pgd40", huge, correct).sum())
@@ -85,7 +87,12 @@ def run_checks(trial: Trial, threat: Threat, sample: int) -> Checks:
     verdicts = {
         "more_steps": no_weaker("pgd40", "pgd10", "More steps do no worse than fewer"),
         "pgd_beats_fgsm": no_weaker("pgd10", "fgsm", "PGD does no worse than FGSM"),
-        "gradient_free": no_weaker("pgd10", "square-short", "A gradient-free attack does not beat PGD"),
+        "gradient_free": _verdict(
+            count["pgd10"] <= count["square-short"] + slack,
+            "A gradient-free attack does not beat PGD",
+            f"Of the {count['pgd10']} images robust to pgd10, {count['square-short']} are also robust to square-short.",
+            masked,
+        ),
         "huge_eps": _verdict(
             left <= slack,
             "A huge ε leaves nothing",
