@@ -51,6 +51,11 @@ def cpu_has_bf16() -> bool:
     return bool(in_processor) and any(word in limit for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
 
 
+def cpu_has_avx512_without_bf16() -> bool:
+    """Xeons up to Ice Lake, whose matrix products are far faster than their convolutions."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not cpu_has_bf16()
+
+
 def pick_precision(device: torch.device, setting: str = "auto") -> torch.dtype:
     """bf16 only where the hardware has it: emulated, it is slower than fp32."""
     if setting != "auto":

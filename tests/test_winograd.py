@@ -43,3 +43,12 @@ def test_a_folded_layer_follows_its_weights_in_tiles_too(monkeypatch):
         torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
         nn.init.normal_(model[0].weight, std=0.02)
         folded.refresh()
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"padding": 1}, {"groups": 2}])
+def test_a_pointwise_layer_as_a_matrix_product_is_torchs_convolution(monkeypatch, options):
+    monkeypatch.setattr("srouda_core.models.folded.cpu_has_avx512_without_bf16", lambda: True)
+    layer, maps = nn.Conv2d(8, 6, 1, **options), torch.randn(3, 8, 5, 7, requires_grad=True)
+    ours, theirs = Folded(layer, None, True, torch.float32)(maps), layer(maps).relu()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), maps) for each in (ours, theirs)))

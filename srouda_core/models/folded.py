@@ -7,13 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..hardware import channels_last
+from ..hardware import channels_last, cpu_has_avx512_without_bf16
 from . import winograd
 from .layout import as_maps, as_volume, suits_batch_inner
 
 # With this few input channels a convolution's own backward pass fills a fraction of each vector.
 FEW_CHANNELS = 4
 BLOCK_VALUES = 16
+
+
+def _is_pointwise(layer: nn.Conv2d) -> bool:
+    return (layer.kernel_size, layer.stride, layer.padding, layer.groups) == ((1, 1), (1, 1), (0, 0), 1)
 
 
 class Folded(nn.Module):
@@ -46,6 +50,9 @@ class Folded(nn.Module):
             onednn = inputs.is_cpu and torch.backends.mkldnn.is_available()
             if isinstance(layer, nn.Linear):
                 outputs = F.linear(inputs, self.weight, self.bias)
+            elif inputs.is_cpu and _is_pointwise(layer) and cpu_has_avx512_without_bf16():
+                outputs = F.linear(inputs.permute(0, 2, 3, 1), self.weight.flatten(1), self.bias)
+                return (outputs.relu_() if self.relu else outputs).permute(0, 3, 1, 2)
             elif winograd.pays(layer, inputs):
                 if (shape := winograd.geometry_of(layer, inputs)) not in self.tiled:
                     self.tiled[shape] = winograd.Kernels(self.weight, shape)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..hardware import cpu_has_avx512_without_bf16
+
 TILE = 4
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # at which the polynomials are evaluated, besides infinity
 MOST_WORK = 0.55  # of the direct convolution's multiplications, the transforms included
@@ -51,7 +53,7 @@ def geometry_of(layer: nn.Conv2d, maps: Tensor) -> Geometry:
 
 
 def pays(layer: nn.Conv2d, maps: Tensor) -> bool:
-    """In fp32 on AVX2 alone: bf16 is too coarse for it, and with wider vectors the direct kernels gain more."""
+    """In fp32, on x86 without bf16: that is too coarse for it, and newer CPUs gain more by direct kernels."""
     square = all(len({*pair}) == 1 for pair in (maps.shape[2:], layer.kernel_size, layer.stride, layer.padding))
     plain = (layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), 1, "zeros")
     if not (square and plain and layer.kernel_size[0] in (3, 5) and maps.is_cpu and maps.dtype == torch.float32):
@@ -64,7 +66,8 @@ def pays(layer: nn.Conv2d, maps: Tensor) -> bool:
     work = spread**2 * pairs + sum(spread * side * (side + spread) * channels for side, channels in ends)
     direct = (shape.kernel * shape.output_side) ** 2 * pairs
     worthwhile = len(maps) * shape.tiles**2 >= FEWEST_TILES and work < MOST_WORK * direct
-    return worthwhile and torch.backends.cpu.get_cpu_capability() == "AVX2" and not torch.is_autocast_enabled("cpu")
+    suited = torch.backends.cpu.get_cpu_capability() == "AVX2" or cpu_has_avx512_without_bf16()
+    return worthwhile and suited and not torch.is_autocast_enabled("cpu")
 
 
 def _evaluated(positions: int, coefficients: int) -> Tensor:
