@@ -96,7 +96,7 @@ self_train:  # the student
   gpu_effort: null
   batch: null
   source_batch: 16  # source images for a meta step
-  borrow: null  # source images fill up to this share of a batch, as far as the target falls short of usual_images
+  borrow: null  # source images fill up to this share of a batch, as far as the target falls short of usual_images, in runs of 25 passes or more
   optimiser: null
   lr: null
   backbone_lr: null

@@ -19,7 +19,7 @@ from srouda_core.data.augment import augment, mask_patches, weakened
 from srouda_core.methods import losses, meta
 from srouda_core.methods.base import Setup, method_class
 from srouda_core.methods.generalisation.diva import gaussian_kl
-from srouda_core.methods.neighbours import target_labels
+from srouda_core.methods.neighbours import _within_class_whitening, target_labels
 from srouda_core.methods.students.dial import DialTerms
 from srouda_core.methods.students.rfa import gram_loss
 from srouda_core.methods.table import STUDENTS, TEACHERS
@@ -200,11 +200,12 @@ def test_students_put_their_terms_on_the_right_images(name):
 
 
 def test_a_small_target_borrows_source_images_with_their_true_labels():
-    method = method_of(STUDENTS["uda-at"], "self_train.borrow=0.5", "self_train.soft_labels=false").eval()
+    borrowing = (STUDENTS["uda-at"], "self_train.borrow=0.5", "self_train.steps=1000")
+    method = method_of(*borrowing, "self_train.soft_labels=false").eval()
     method.view, method.adversary.forward = lambda batch, _=None: batch.images, lambda images, *_: 1 - images
     assert {name: stream.batch for name, stream in method.streams.items()} == {"target": 4, "borrowed": 2}
-    enough = method_of(STUDENTS["uda-at"], "self_train.borrow=0.5", "self_train.usual_images=[48, 100]")
-    assert list(enough.streams) == ["target"]
+    for no_need in ("self_train.usual_images=[48, 100]", "self_train.steps=100"):
+        assert list(method_of(*borrowing, no_need).streams) == ["target"]
     batches = {
         name: images.batch(torch.arange(size), torch.device("cpu"))
         for name, (images, size, _) in method.streams.items()
@@ -252,6 +253,19 @@ def test_target_labels_follow_shifted_unbalanced_clusters_and_give_none_to_an_ab
     target = 0.5 * centres[labels] + 0.7 * torch.randn(3, 64)[labels] + torch.randn(200, 64)
     assert (torch.cdist(target, centres).argmin(1) != labels).sum() > 5
     assert torch.equal(target_labels(source, known, target, 4, 10).argmax(1), labels)
+
+
+def test_whitening_gives_the_mahalanobis_distance_of_the_shrunk_scatter_within_classes():
+    labels = torch.arange(300) % 3
+    points = 5 * torch.randn(3, 6)[labels] + torch.randn(300, 6) @ torch.randn(6, 6)
+    scatter = sum(points[labels == label].T.cov() for label in range(3))
+    whitening = _within_class_whitening(points, F.one_hot(labels, 4).float())
+    expected = (0.5 * scatter * 6 / scatter.trace() + 0.5 * torch.eye(6)).inverse()
+    torch.testing.assert_close(whitening @ whitening.T, expected, atol=1e-4, rtol=0)
+
+
+def test_target_labels_stay_finite_on_one_repeated_image():
+    assert target_labels(torch.randn(8, 5), torch.arange(8) % 2, torch.ones(4, 5), 2, 10).isfinite().all()
 
 
 def test_rma_blacks_out_a_quarter_of_whole_patches():

@@ -13,6 +13,8 @@ MOST_IMAGES = 50_000
 CHUNK = 1024
 PENALTY, FIT_STEPS, SHARPNESS = 1e-4, 40, 2  # of the linear classifier
 CENTROID_TEMPERATURE, CENTROID_ROUNDS = 0.1, 4
+PLAIN_ROUNDS, SHRINKAGE = 2, 0.5  # before the labels are good enough to tell how images vary within a class
+SHARE_WEIGHT, LEAST_SHARE = 0.5, 1e-3  # of the classes' estimated shares; at full weight, rare classes die out
 PRIOR_IMAGES = 3  # the weight of the source's centroid, which is all that a class has if the target lacks it
 NEIGHBOUR_SHARE, NEIGHBOUR_ROUNDS = 0.8, 10
 
@@ -55,6 +57,15 @@ def _source_logits(source: Tensor, labels: Tensor, emphasis: Tensor, target: Ten
     return SHARPNESS * F.normalize(target) @ weights.detach()
 
 
+def _within_class_whitening(directions: Tensor, labels: Tensor) -> Tensor:
+    """A matrix that damps what varies within classes, such as pose and style, as in discriminant analysis."""
+    residuals = directions - labels @ (F.normalize(labels, p=1, dim=0).T @ directions)
+    scatter = residuals.T @ residuals
+    scatter /= scatter.diagonal().mean().clamp(min=1e-12)
+    shrunk = scatter.cpu().lerp(torch.eye(len(scatter)), SHRINKAGE)  # not every device has these routines
+    return torch.linalg.cholesky(shrunk).inverse().T.to(directions.device)
+
+
 def target_labels(
     source: Tensor, known: Tensor, target: Tensor, classes: int, neighbours: int, emphasis: Tensor | None = None
 ) -> Tensor:
@@ -69,9 +80,15 @@ def target_labels(
     directions = graph.directions
     priors = F.normalize(F.one_hot(known, classes).float().T @ F.normalize(source - source.mean(0)))
     labels = logits.softmax(1)
-    for _ in range(CENTROID_ROUNDS):
+    for done in range(CENTROID_ROUNDS):
         centroids = F.normalize(labels.square().T @ directions + PRIOR_IMAGES * priors)
-        seeds = (logits + directions @ centroids.T / CENTROID_TEMPERATURE).softmax(1)
+        points = directions
+        if done >= PLAIN_ROUNDS:
+            whitening = _within_class_whitening(directions, labels)
+            points, centroids = F.normalize(directions @ whitening), F.normalize(centroids @ whitening)
+        # Without the shares, a class that the target seldom shows would take half of a common one.
+        shares = SHARE_WEIGHT * (labels.mean(0) + LEAST_SHARE).log()
+        seeds = (logits + points @ centroids.T / CENTROID_TEMPERATURE + shares).softmax(1)
         labels = F.normalize(graph.spread(seeds).square(), p=1)
     return labels
 

@@ -18,6 +18,7 @@ from ..views import FeatureViews
 CENSUS = 4096  # target images by which the classes' shares are judged; their order is random
 SELDOM = 0.5  # of an even share
 MOST_BORROWED = 0.5
+PASSES_TO_MEMORISE = 25  # over the target; a shorter run gains more from the target's own images
 LOWEST_OFFSET = -4
 UNSURE = 0.9  # the share of a stranger's label that is spread evenly
 MOSTLY = 0.75  # the strangeness from which an image is attacked as a stranger
@@ -67,7 +68,8 @@ class UDAAT(Student):
         if lacking.any():
             # Logit adjustment (Menon et al. 2021), or the student would learn that the target's look rules them out.
             self.offsets = (1 - self.classes * lacking).clamp(min=0).log().clamp(min=LOWEST_OFFSET).to(device)
-        few = (settings.borrow or 0) * (1 - len(target) / min(settings.usual_images))
+        memorises = settings.steps * settings.batch >= PASSES_TO_MEMORISE * len(target)
+        few = memorises * (settings.borrow or 0) * (1 - len(target) / min(settings.usual_images))
         evenly = max(settings.rehearse, few - float(lacking.sum()))
         if count := int(settings.batch * min(evenly + float(lacking.sum()), MOST_BORROWED)):
             self.streams["target"] = self.streams["target"]._replace(batch=settings.batch - count)
