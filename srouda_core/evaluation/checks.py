@@ -79,19 +79,19 @@ def run_checks(trial: Trial, threat: Threat, sample: int) -> Checks:
     left = int(trial.robust("pgd40", huge, correct).sum())
     zeros = _zero_gradient_share(trial, rows)
 
-    def no_weaker(strong: str, weak: str, claim: str) -> Check:
-        detail = f"Of {len(rows)} images, {count[strong]} are robust to {strong} and {count[weak]} to {weak}."
-        return _verdict(count[strong] <= count[weak] + slack, claim, detail, masked)
+    def no_weaker(strong: str, weak: str, claim: str, detail: str = "") -> Check:
+        usual = f"Of {len(rows)} images, {count[strong]} are robust to {strong} and {count[weak]} to {weak}."
+        return _verdict(count[strong] <= count[weak] + slack, claim, detail or usual, masked)
 
     masked = "Gradients mislead the attack, so the robust figures are too high."
     verdicts = {
         "more_steps": no_weaker("pgd40", "pgd10", "More steps do no worse than fewer"),
         "pgd_beats_fgsm": no_weaker("pgd10", "fgsm", "PGD does no worse than FGSM"),
-        "gradient_free": _verdict(
-            count["pgd10"] <= count["square-short"] + slack,
+        "gradient_free": no_weaker(
+            "pgd10",
+            "square-short",
             "A gradient-free attack does not beat PGD",
             f"Of the {count['pgd10']} images robust to pgd10, {count['square-short']} are also robust to square-short.",
-            masked,
         ),
         "huge_eps": _verdict(
             left <= slack,
