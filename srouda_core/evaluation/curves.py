@@ -7,7 +7,7 @@ import torch
 
 from ..attacks.threat import Threat
 from ..attacks.verdict import exact_logits
-from ..hardware import chunk_size, pick_precision
+from ..hardware import chunk_size, pick_precision, release_memory
 from ..models.classifier import Classifier, computing_in
 from ..records import under
 from ..training.records import Snapshot
@@ -24,6 +24,7 @@ def training_curves(
     rows, student, head = trial.rows[:sample], deepcopy(trial.model), deepcopy(teacher.network.head)
     points, embeddings = [], None
     for file in files:
+        release_memory()
         snapshot, tensors = Snapshot.read(file)
         student.load_state_dict(under("student.", tensors))
         teacher_state = under("teacher.", tensors)
@@ -41,4 +42,5 @@ def training_curves(
         outcomes = then.correct, then.robust("pgd10", threat, then.correct), pseudo_labels == then.labels
         clean, robust, teachers = (float(outcome.float().mean()) for outcome in outcomes)
         points.append(CurvePoint(step=snapshot.step, clean=clean, robust=robust, pseudo_labels=teachers))
+        del then  # with its packed weights, before the next are made
     return points

@@ -12,7 +12,7 @@ from ..config.schema import Settings
 from ..data.prepared import TaskRecord
 from ..data.shards import ImageSet
 from ..files import replacing
-from ..hardware import describe, pick_device, seeded
+from ..hardware import describe, release_memory, pick_device, seeded
 from ..models.checkpoint import Checkpoint, ModelRecord, read_checkpoint
 from ..models.classifier import Classifier
 from ..progress import Progress
@@ -125,6 +125,7 @@ def gather_evidence(
     with seeded(SAMPLE_SEED, trial.device), progress.task("figures", 4) as advance:
         evaluation = metrics, record, _ = illustrated(student, found, setup, sample)
         advance(1)
+        release_memory()
         attacked = max(FEWEST_ATTACKED, sample // 4) if pretrained else sample
         record.over_eps["teacher"] = accuracy_over_eps(teachers, threat, attacked)
         advance(1)

@@ -63,7 +63,8 @@ def _within_class_whitening(directions: Tensor, labels: Tensor) -> Tensor:
     scatter = residuals.T @ residuals
     scatter /= scatter.diagonal().mean().clamp(min=1e-12)
     shrunk = scatter.cpu().lerp(torch.eye(len(scatter)), SHRINKAGE)  # not every device has these routines
-    return torch.linalg.cholesky(shrunk).inverse().T.to(directions.device)
+    factor: Tensor = torch.linalg.cholesky(shrunk)
+    return factor.inverse().T.to(directions.device)
 
 
 def target_labels(
