@@ -12,7 +12,7 @@ from ..config.schema import Settings
 from ..data.prepared import TaskRecord
 from ..data.shards import ImageSet
 from ..files import replacing
-from ..hardware import describe, release_memory, pick_device, seeded
+from ..hardware import describe, pick_device, release_memory, seeded
 from ..models.checkpoint import Checkpoint, ModelRecord, read_checkpoint
 from ..models.classifier import Classifier
 from ..progress import Progress
