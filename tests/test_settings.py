@@ -218,6 +218,7 @@ def test_a_small_eps_gives_photos_another_student_at_its_own_rate_and_the_same_t
 
     small, usual = settings("2/255"), settings("4/255")
     assert (small.self_train.backbone, usual.self_train.backbone) == ("dinov2", None)
+    assert small.self_train.eps_margin > usual.self_train.eps_margin == 0
     assert (small.model, small.pretrain) == (usual.model, usual.pretrain)
     earlier = Choices(kind="photos", model={"backbone": "dinov2"})
     rates = {

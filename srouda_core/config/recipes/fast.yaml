@@ -32,7 +32,7 @@ photos:  # a head on frozen pretrained features teaches a pretrained ResNet
      augment: {rotate: 0, zoom: 0.1, stretch: 0, shear: 0, shift: 0.1, warp: 0, stroke: 0, colour: 0, flip: true}}
   self_train: &pretrained_student
     {steps: 1600, batch: 32, lr: 3e-3, backbone_lr: 0.6, distil: 10, usual_images: [2000, 5000],
-     attack_steps: 2, eps_margin: 2/255, dead_zone: 1.25, borrow: 0.5, meta_every: 40,
+     attack_steps: 2, eps_margin: 0, dead_zone: 1.25, borrow: 0.5, meta_every: 40,
      augment: {rotate: 12, zoom: 0.2, stretch: 0.15, shear: 0, shift: 0.15, warp: 0, stroke: 0, colour: 0, flip: true}}
   evaluate: {sample: 32}
 
@@ -44,7 +44,7 @@ thumbnails:  # the same for photos of up to 64 px, which both networks enlarge
   evaluate: {sample: 32}
 
 small-eps:  # for photos under 4/255, unless you name the student: it has little to unlearn, so one that knows more wins
-  self_train: {backbone: dinov2, steps: 800, attack_steps: 1}
+  self_train: {backbone: dinov2, steps: 800, attack_steps: 1, eps_margin: 2/255}
 
 dinov2:  # as the student; at a ResNet's rate it forgets what it knows, its first layers soonest
   self_train: {optimiser: adamw, backbone_lr: 0.03, layer_decay: 0.2, clip: 0.1}
