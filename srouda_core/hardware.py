@@ -17,6 +17,7 @@ from .errors import UserError
 
 # With more, malloc also hands the memory back after each pass, and the next one faults it in again.
 ACTIVATIONS_A_THREAD = 12 << 20
+LARGEST_REUSED = 1 << 25  # bytes: the most that every glibc lets malloc keep; a larger block is faulted in anew
 GPU_BYTES_A_PIXEL = 2400  # counted for an fp32 attack step on a ResNet-50
 GPU_SHARE = 0.25
 
@@ -97,6 +98,12 @@ def full_precision(device: torch.device) -> Iterator[None]:
                 switch.fp32_precision = before
 
 
+def quick_to_copy(images: Tensor, wanted: int) -> int:
+    """As many of the wanted images as fit in a block that malloc reuses. Arithmetic on more is four times as slow."""
+    fitting = max(1, (LARGEST_REUSED - 4096) // (images.shape[1:].numel() * torch.float32.itemsize))
+    return min(wanted, fitting) if images.is_cpu else wanted
+
+
 def chunk_size(images: Tensor, activations: int = 0) -> int:
     """Images to pass through a model at once: on a CPU, as many as keep the activations in cache.
 
@@ -106,7 +113,8 @@ def chunk_size(images: Tensor, activations: int = 0) -> int:
     if not images.is_cpu:
         return min(4096, max(1, int(GPU_SHARE * gpu_memory(images.device)) // (GPU_BYTES_A_PIXEL * pixels)))
     if activations:
-        return min(128, max(1, ACTIVATIONS_A_THREAD * max(2, torch.get_num_threads()) // activations))
+        cached = ACTIVATIONS_A_THREAD * max(2, torch.get_num_threads()) // activations
+        return quick_to_copy(images, min(128, max(1, cached)))
     return min(128, max(4, 8 * 224 * 224 // pixels))
 
 
@@ -149,7 +157,7 @@ def tuned(device: str | None = None) -> Iterator[None]:
     """The device, and process-wide settings for long work. They end with the block, as far as glibc lets them."""
     trim_threshold, mmap_threshold = -1, -3
     # By default glibc returns every large tensor to the kernel, and each step faults the pages in again.
-    _glibc("mallopt", mmap_threshold, 1 << 25)  # the most that every glibc accepts
+    _glibc("mallopt", mmap_threshold, LARGEST_REUSED)
     _glibc("mallopt", trim_threshold, 1 << 29)
     before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:

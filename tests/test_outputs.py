@@ -193,6 +193,11 @@ def test_the_device_can_be_named(quick_run, student, monkeypatch):
     assert len(list(predict(student, torch.rand(2, 1, 32, 32), device="cpu"))) == 2
 
 
+@pytest.mark.parametrize(("side", "expected"), [(32, 128), (224, 55), (2048, 1)])
+def test_cpu_chunks_of_a_cheap_model_stay_under_32_mebibytes(side, expected):
+    assert hardware.chunk_size(torch.empty(0, 3, side, side), activations=1) == expected
+
+
 def test_gpu_chunks_follow_the_cards_memory_and_old_cards_compute_in_fp32(monkeypatch):
     images, sizes = torch.empty(1, 3, 224, 224, device="meta"), []
     for gigabytes in (4, 80):

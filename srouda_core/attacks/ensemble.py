@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..hardware import seeded
+from ..hardware import quick_to_copy, seeded
 from .ascent import Logits, Settled, chunk_for
 from .boundary import fab
 from .square import STANDARD_QUERIES, square
@@ -82,7 +82,7 @@ class Ensemble:
         return square(self.logits, images, labels, self.threat, queries, self._batch(images))
 
     def _batch(self, images: Tensor) -> int:
-        return CHUNKS_AT_ONCE * chunk_for(self.fast, images)
+        return quick_to_copy(images, CHUNKS_AT_ONCE * chunk_for(self.fast, images))
 
     def _members(self, budget: Budget, classes: int, seed: int, device: torch.device) -> Iterator[Member]:
         from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
