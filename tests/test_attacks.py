@@ -99,7 +99,7 @@ def test_linear_model_has_the_closed_form_robust_accuracy_in_l2(short_ensemble, 
 
 
 def test_l2_is_as_strong_as_the_peers(student, test_set):
-    images, labels = (part[:128] for part in whole(test_set))
+    images, labels = whole(test_set)  # on fewer, the random starts alone differ by more than the slack
     theirs = [accuracy(student, peer(images, labels), labels) for peer in peers(student, 2, 20, "l2").values()]
     assert max(theirs) < 0.8
     assert accuracy(student, attack(student, images, labels, "pgd20", 2, norm="l2"), labels) <= min(theirs) + 0.01
