@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .models.checkpoint import load_model
     from .run import adapt
 
-__version__ = "0.5.5"
+__version__ = "0.5.6"
 __all__ = ["UserError", "adapt", "attack", "certify", "evaluate", "load_model", "predict"]
 
 _HOMES = {

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from ..config.names import FOLDER_DOMAINS, check_domain, named_domain
 from ..config.schema import Kind, Ranges, Shape
 from ..errors import UserError
-from ..files import code_fingerprint, file_fingerprint, fingerprint, remove, replacing, stamps
+from ..files import code_fingerprint, file_fingerprint, fingerprint, in_turn, remove, replacing, stamps
 from ..progress import Progress
 from .copies import Sketches, sketches_of
 from .folders import folder_table
@@ -150,22 +150,27 @@ class Domain:
         return self.named.kind if self.named else "digits" if self.side <= SMALL_SIDE else "photos"
 
     def pixels(self, decoder: Decoder, cache: Path, later: Sequence[Domain] = ()) -> Pixels:
-        """The broken files of the `later` domains are named along with this one's, so that one round mends all."""
-        paths, failures = self.table.paths, []
+        paths = self.table.paths
         folder = cache / "domains" / fingerprint(Path(self.name).absolute(), decoder.shape, decoder.literal)
         file = folder / f"{fingerprint(stamps(paths), decoder.ranges, code_fingerprint('data.images'))}.pixels"
-        if not file.exists():
-            remove(folder)  # of the domain's earlier files
-            with replacing(file) as draft, draft.open("wb") as spool:
-                check_space(folder, len(paths) * int(np.prod(decoder.shape)))
-                for path, result in self.progress.each(f"read {self.name}", read_each(decoder, paths), len(paths)):
-                    if isinstance(result, Exception):
-                        failures.append((path, result))
-                    else:
-                        spool.write(result.tobytes())
-                others = read_each(decoder, (path for domain in later for path in domain.table.paths))
-                _all_read(failures and failures + [pair for pair in others if isinstance(pair[1], Exception)])
-        return np.memmap(file, np.uint8, "r", shape=(len(paths), *decoder.shape))
+        with in_turn(folder):
+            if not file.exists():
+                remove(folder)  # of the domain's earlier files
+                self._spool(file, decoder, later)
+            return np.memmap(file, np.uint8, "r", shape=(len(paths), *decoder.shape))
+
+    def _spool(self, file: Path, decoder: Decoder, later: Sequence[Domain]) -> None:
+        """The broken files of the `later` domains are named along with this one's, so that one round mends all."""
+        paths, failures = self.table.paths, []
+        with replacing(file) as draft, draft.open("wb") as spool:
+            check_space(file.parent, len(paths) * int(np.prod(decoder.shape)))
+            for path, result in self.progress.each(f"read {self.name}", read_each(decoder, paths), len(paths)):
+                if isinstance(result, Exception):
+                    failures.append((path, result))
+                else:
+                    spool.write(result.tobytes())
+            others = read_each(decoder, (path for domain in later for path in domain.table.paths))
+            _all_read(failures and failures + [pair for pair in others if isinstance(pair[1], Exception)])
 
     def decode(
         self,
