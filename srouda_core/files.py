@@ -84,8 +84,8 @@ def locked(path: Path, guarded: Path) -> Iterator[None]:
 
 
 @contextmanager
-def in_turn(folder: Path) -> Iterator[None]:
-    """Waits until no other run is at this folder of a cache. The lock lies beside it, so it may be removed."""
+def locked_in_turn(folder: Path) -> Iterator[None]:
+    """Waits until no other run is at this folder of a cache. The lock lies beside the folder, which may be removed."""
     from filelock import FileLock
 
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from ..config.names import FOLDER_DOMAINS, check_domain, named_domain
 from ..config.schema import Kind, Ranges, Shape
 from ..errors import UserError
-from ..files import code_fingerprint, file_fingerprint, fingerprint, in_turn, remove, replacing, stamps
+from ..files import code_fingerprint, file_fingerprint, fingerprint, locked_in_turn, remove, replacing, stamps
 from ..progress import Progress
 from .copies import Sketches, sketches_of
 from .folders import folder_table
@@ -153,7 +153,7 @@ class Domain:
         paths = self.table.paths
         folder = cache / "domains" / fingerprint(Path(self.name).absolute(), decoder.shape, decoder.literal)
         file = folder / f"{fingerprint(stamps(paths), decoder.ranges, code_fingerprint('data.images'))}.pixels"
-        with in_turn(folder):
+        with locked_in_turn(folder):
             if not file.exists():
                 remove(folder)  # of the domain's earlier files
                 self._spool(file, decoder, later)

@@ -14,7 +14,7 @@ from ..data.augment import augment, for_target, mask_patches
 from ..data.domains import content_hashes
 from ..data.prepared import TrainingData
 from ..data.shards import ImageSet
-from ..files import fingerprint, in_turn
+from ..files import fingerprint, locked_in_turn
 from ..hardware import chunk_size, pick_precision, seeded
 from ..methods.views import FeatureViews, PixelViews, Views
 from ..models.classifier import Classifier, evaluating
@@ -36,7 +36,7 @@ def _kept(folders: Sequence[Path], wanted: set[int]) -> dict[int, Tensor]:
 
 def _keep(folder: Path, hashes: list[int], features: Tensor) -> None:
     tensors = {"hashes": torch.tensor(hashes), "features": features}
-    with in_turn(folder):
+    with locked_in_turn(folder):
         Features().write(folder / f"{fingerprint(hashes)}.safetensors", tensors)
 
 
